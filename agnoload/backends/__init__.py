@@ -1,0 +1,1 @@
+"""Private. Framework adapters: the only code that imports jax or torch."""

@@ -1,0 +1,1 @@
+"""Private. Padding, stacking and token transforms."""

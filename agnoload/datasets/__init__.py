@@ -1,0 +1,1 @@
+"""Private. Sources of rows, and views of them."""

@@ -1,0 +1,1 @@
+"""Private. Runs a plan over a dataset: load, deliver, count and checkpoint."""

@@ -1,0 +1,1 @@
+"""Private. Which rows make each batch. Nothing here touches data."""

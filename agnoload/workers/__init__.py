@@ -1,0 +1,1 @@
+"""Private. An ordered map over threads or processes."""
