@@ -1,0 +1,235 @@
+"""The kernels compiled by numba. `numpy_form` defines and documents them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from agnoload.kernels.memory import Array
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_BYTE_POINTER = ir.IntType(8).as_pointer()
+_CACHE_LINE = 64
+# Shuffled rows miss the cache, so each loop asks for a later row's memory while it copies this one.
+_ROWS_AHEAD = 16
+_SPANS_AHEAD = 4
+_PREFETCHED_BYTES = 1024
+
+
+def _kernel(function: _Function) -> _Function:
+    return cast(_Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+
+
+def _primitive(result: Any, arity: int, emit: Callable[..., Any]) -> Any:
+    """A function of int64 arguments whose machine code `emit(builder, *arguments)` writes."""
+    signature = result(*[types.int64] * arity)
+
+    def codegen(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        value = emit(builder, *arguments)
+        return context.get_dummy_value() if result is types.void else value
+
+    typed = signature, codegen
+    return intrinsic((lambda context, a: typed) if arity == 1 else (lambda context, a, b, c: typed))
+
+
+def _emit_copy(builder: Any, target: Any, source: Any, size: Any) -> None:
+    pointers = (builder.inttoptr(address, _BYTE_POINTER) for address in (target, source))
+    cgutils.raw_memcpy(builder, *pointers, size, 1)
+
+
+def _emit_fill(builder: Any, target: Any, byte: Any, size: Any) -> None:
+    pointer = builder.inttoptr(target, _BYTE_POINTER)
+    cgutils.memset(builder, pointer, size, builder.trunc(byte, ir.IntType(8)))
+
+
+def _emit_prefetch(builder: Any, address: Any) -> None:
+    word = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, word, word, word])
+    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(prefetch, [builder.inttoptr(address, _BYTE_POINTER), word(0), word(3), word(1)])
+
+
+def _loader(bits: int) -> Any:
+    def emit(builder: Any, address: Any) -> Any:
+        value = builder.load(builder.inttoptr(address, ir.IntType(bits).as_pointer()), align=1)
+        return builder.sext(value, ir.IntType(64))
+
+    return _primitive(types.int64, 1, emit)
+
+
+_copy = _primitive(types.void, 3, _emit_copy)
+_fill = _primitive(types.void, 3, _emit_fill)
+_prefetch = _primitive(types.void, 1, _emit_prefetch)
+_load32, _load64 = _loader(32), _loader(64)
+
+
+@_kernel
+def _prefetch_span(address: int, size: int) -> None:
+    for line in range(address & -_CACHE_LINE, address + min(size, _PREFETCHED_BYTES), _CACHE_LINE):
+        _prefetch(line)
+
+
+@_kernel
+def _scramble(half: Any, key: Any) -> Any:
+    mixed = np.uint32(np.uint32(half ^ key) * np.uint32(0x9E3779B1))
+    return np.uint32(np.uint32(mixed ^ (mixed >> np.uint32(15))) * np.uint32(0x85EBCA6B))
+
+
+@_kernel
+def _feistel_once(position: int, highs: Any, low_bits: int, keys: Any) -> Any:
+    low = np.uint32(position & ((1 << low_bits) - 1))
+    high = np.uint32(position >> low_bits)
+    for high_key, low_key in keys:
+        high = np.uint32(high + (np.uint64(_scramble(low, high_key)) * highs >> np.uint64(32)))
+        high = min(high, np.uint32(high - highs))
+        low = np.uint32(low ^ (_scramble(high, low_key) >> np.uint32(32 - low_bits)))
+    return np.int64(high) << low_bits | np.int64(low)
+
+
+@_kernel
+def feistel(positions: Array, size: int, low_bits: int, keys: Array) -> Array:
+    highs = np.uint64(np.uint32(((size - 1) >> low_bits) + 1))
+    pairs = (keys[0], keys[1]), (keys[2], keys[3]), (keys[4], keys[5])
+    rows = np.empty(len(positions), np.int64)
+    for i in range(len(rows)):  # No branch here, so that it vectorises.
+        rows[i] = _feistel_once(positions[i], highs, low_bits, pairs)
+    for i in range(len(rows)):
+        while rows[i] >= size:
+            rows[i] = _feistel_once(rows[i], highs, low_bits, pairs)
+    return rows
+
+
+@_kernel
+def _locate(bounds: Array, rows: Array) -> Array:
+    """The chunk of each row, by a binary search that steps all rows together, without branches."""
+    chunks = np.zeros(len(rows), np.uint64)
+    span = len(bounds) - 1
+    while span > 1:
+        half = np.uint64(span >> 1)
+        for i in range(len(rows)):
+            chunks[i] += half * np.uint64(bounds[chunks[i] + half] <= rows[i])
+        span -= span >> 1
+    return chunks
+
+
+@_kernel
+def gather(bounds: Array, origins: Array, stride: int, size: int, rows: Array, out: Array) -> None:
+    count, target = len(rows), np.int64(out.ctypes.data)
+    if len(origins) == 1:
+        addresses = origins[0] + rows * stride
+    else:
+        chunks = _locate(bounds, rows)
+        addresses = np.empty(count, np.int64)
+        for i in range(count):
+            addresses[i] = origins[chunks[i]] + (rows[i] - bounds[chunks[i]]) * stride
+    # A copy of a constant size compiles to one move.
+    if size == 4:
+        for i in range(count):
+            _copy(target + i * 4, addresses[i], 4)
+    elif size == 8:
+        for i in range(count):
+            _copy(target + i * 8, addresses[i], 8)
+    else:
+        for i in range(count):
+            if i + _ROWS_AHEAD < count:
+                _prefetch_span(addresses[i + _ROWS_AHEAD], min(size, 256))
+            _copy(target + i * size, addresses[i], size)
+
+
+@_kernel
+def find_spans(
+    bounds: Array, chunks: Array, offset_size: int, sized: bool, item_size: int, rows: Array
+) -> tuple[Array, Array]:
+    owners = _locate(bounds, rows)
+    addresses, lengths = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
+    for i in range(len(rows)):
+        owner = owners[i]
+        within = (rows[i] - bounds[owner]) * offset_size
+        if offset_size == 4:
+            start, end = _load32(chunks[owner, 0] + within), _load32(chunks[owner, 1] + within)
+        else:
+            start, end = _load64(chunks[owner, 0] + within), _load64(chunks[owner, 1] + within)
+        addresses[i] = chunks[owner, 2] + start * item_size
+        lengths[i] = end if sized else end - start
+    return addresses, lengths
+
+
+@_kernel
+def copy_spans(addresses: Array, sizes: Array, targets: Array, out: Array) -> None:
+    target = np.int64(out.ctypes.data)
+    for i in range(len(addresses)):
+        if i + _SPANS_AHEAD < len(addresses):
+            _prefetch_span(addresses[i + _SPANS_AHEAD], sizes[i + _SPANS_AHEAD])
+        _copy(target + targets[i], addresses[i], sizes[i])
+
+
+@_kernel
+def pad(
+    addresses: Array,
+    lengths: Array,
+    item_size: int,
+    bounds: Array,
+    widths: Array,
+    left: bool,
+    blank: Array,
+    out: Array,
+    mask: Array,
+) -> None:
+    row_at, mask_at = np.int64(out.ctypes.data), np.int64(mask.ctypes.data)
+    for batch in range(len(widths)):
+        width = widths[batch]
+        for i in range(bounds[batch], bounds[batch + 1]):
+            if i + _SPANS_AHEAD < len(addresses):
+                _prefetch_span(addresses[i + _SPANS_AHEAD], lengths[i + _SPANS_AHEAD] * item_size)
+            length = lengths[i]
+            gap = width - length
+            values_at, gap_at = (gap, 0) if left else (0, length)
+            _copy(row_at + values_at * item_size, addresses[i], length * item_size)
+            if len(blank):
+                _copy(row_at + gap_at * item_size, np.int64(blank.ctypes.data), gap * item_size)
+            else:
+                _fill(row_at + gap_at * item_size, 0, gap * item_size)
+            if len(mask):
+                _fill(mask_at + values_at, 1, length)
+                _fill(mask_at + gap_at, 0, gap)
+            row_at += width * item_size
+            mask_at += width
+
+
+@_kernel
+def best_fit(sizes: Array, capacity: int) -> Array:
+    count = len(sizes)
+    open_bins, chosen = np.empty(count, np.int64), np.empty(count, np.int64)
+    still_open = opened = 0
+    for i in range(count):
+        at = int(np.searchsorted(open_bins[:still_open], sizes[i] * count))
+        if at == still_open:
+            open_bins[at] = capacity * count + opened
+            opened += 1
+            still_open += 1
+        key = open_bins[at] - sizes[i] * count
+        chosen[i] = key % count
+        if key >= count:
+            while at and open_bins[at - 1] > key:
+                open_bins[at] = open_bins[at - 1]
+                at -= 1
+            open_bins[at] = key
+        else:
+            still_open -= 1
+            for later in range(at, still_open):
+                open_bins[later] = open_bins[later + 1]
+    return chosen
+
+
+@_kernel
+def narrow(values: Array, low: int, high: int, out: Array) -> bool:
+    outside = False
+    for i in range(len(values)):
+        outside |= (values[i] < low) | (values[i] > high)
+        out[i] = values[i]
+    return not outside

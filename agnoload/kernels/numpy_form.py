@@ -1,0 +1,158 @@
+"""The kernels in numpy. This form is the definition; `numba_form` must match it exactly.
+
+A chunked column is given as `bounds` (the first row of each chunk, then the row count) and one
+address a chunk. `out` and `mask` are flat bytes.
+"""
+
+from bisect import bisect_left, insort
+
+import numpy as np
+
+from agnoload.kernels.memory import ADDRESS_SPACE, ORIGIN, Array
+
+_LONG_ROW_BYTES = 2048
+
+
+def feistel(positions: Array, size: int, low_bits: int, keys: Array) -> Array:
+    """A bijection of range(size). Values that land past `size` walk on until they return."""
+    highs = ((size - 1) >> low_bits) + 1
+    low = (positions & ((1 << low_bits) - 1)).astype(np.uint32)
+    high = (positions >> low_bits).astype(np.uint32)
+    for high_key, low_key in keys.reshape(-1, 2):
+        high += (_scramble(low, high_key) * np.uint64(highs) >> np.uint64(32)).astype(np.uint32)
+        np.minimum(high, high - np.uint32(highs), out=high)
+        low ^= _scramble(high, low_key) >> np.uint32(32 - low_bits)
+    rows: Array = high.astype(np.int64) << low_bits | low
+    outside = np.flatnonzero(rows >= size)
+    if len(outside):
+        rows[outside] = feistel(rows[outside], size, low_bits, keys)
+    return rows
+
+
+def _scramble(half: Array, key: np.uint32) -> Array:
+    mixed: Array = (half ^ key) * np.uint32(0x9E3779B1)
+    mixed ^= mixed >> np.uint32(15)
+    mixed *= np.uint32(0x85EBCA6B)
+    return mixed
+
+
+def gather(bounds: Array, origins: Array, stride: int, size: int, rows: Array, out: Array) -> None:
+    """Copies `size` bytes of each row into `out`; rows lie `stride` bytes apart in their chunk."""
+    if len(origins) == 1 and stride == size:
+        chunk = np.ndarray(bounds[1], f"V{size}", ADDRESS_SPACE, origins[0] - ORIGIN)
+        chunk.take(rows, out=out.view(chunk.dtype), mode="clip")
+        return
+    chunks, within = _locate(bounds, rows)
+    addresses = origins[chunks] + within * stride
+    if size > _LONG_ROW_BYTES:
+        copy_spans(addresses, np.full(len(rows), size), np.arange(len(rows)) * size, out)
+    else:
+        out[:] = _read(addresses, np.dtype(f"V{size}")).view(np.uint8)
+
+
+def find_spans(
+    bounds: Array, chunks: Array, offset_size: int, sized: bool, item_size: int, rows: Array
+) -> tuple[Array, Array]:
+    """The address and length of each row of a list column.
+
+    A row of `chunks` is the addresses of its starts, of its ends (sizes if `sized`), and of its
+    values.
+    """
+    owner, within = _locate(bounds, rows)
+    found, dtype = chunks[owner], np.dtype(f"i{offset_size}")
+    within = within * offset_size
+    starts = _read(found[:, 0] + within, dtype).astype(np.int64)
+    ends = _read(found[:, 1] + within, dtype).astype(np.int64)
+    return found[:, 2] + starts * item_size, ends if sized else ends - starts
+
+
+def _locate(bounds: Array, rows: Array) -> tuple[Array, Array]:
+    if len(bounds) == 2:
+        return np.zeros(1, np.intp), rows
+    chunks = bounds.searchsorted(rows, "right") - 1
+    return chunks, rows - bounds[chunks]
+
+
+def _read(addresses: Array, dtype: np.dtype[np.generic]) -> Array:
+    """The item at each address. Indexing touches nothing between them; `take` would."""
+    first = int(addresses.min())
+    span = int(addresses.max()) - first + 1
+    items: Array = np.ndarray(span, dtype, ADDRESS_SPACE, first - ORIGIN, (1,))[addresses - first]
+    return items
+
+
+def copy_spans(addresses: Array, sizes: Array, targets: Array, out: Array) -> None:
+    """Copies `sizes[i]` bytes from `addresses[i]` to `out[targets[i]:]`."""
+    source, target = ADDRESS_SPACE, out.data
+    spans = zip((addresses - ORIGIN).tolist(), sizes.tolist(), targets.tolist(), strict=True)
+    for start, size, at in spans:
+        target[at : at + size] = source[start : start + size]
+
+
+def pad(
+    addresses: Array,
+    lengths: Array,
+    item_size: int,
+    bounds: Array,
+    widths: Array,
+    left: bool,
+    blank: Array,
+    out: Array,
+    mask: Array,
+) -> None:
+    """Lays out batch j, rows `bounds[j]:bounds[j + 1]`, at `widths[j]`, one batch after another.
+
+    `blank` is a row of padding at the greatest width, or empty for zeros. An empty `mask` is
+    skipped. No length exceeds its width.
+    """
+    row_widths = widths.repeat(bounds[1:] - bounds[:-1])
+    targets = row_widths.cumsum() - (lengths if left else row_widths)
+    if len(blank):
+        out.view(f"V{item_size}")[:] = blank[:item_size].view(f"V{item_size}")
+    else:
+        out.fill(0)
+    copy_spans(addresses, lengths * item_size, targets * item_size, out)
+    if not len(mask):
+        return
+    if widths.min() == widths.max():
+        bounds, widths = bounds[[0, -1]], widths[:1]
+    at = 0
+    for first, stop, width in zip(bounds.tolist(), bounds[1:].tolist(), widths.tolist()):  # noqa: B905
+        if width:
+            rows = _mask_rows(lengths[first:stop], width, left)
+            mask[at : at + len(rows)] = rows
+            at += len(rows)
+
+
+def _mask_rows(lengths: Array, width: int, left: bool) -> Array:
+    """Every row of a mask is a window on one line that is half ones and half zeros."""
+    line = b"\0" * width + b"\1" * width if left else b"\1" * width + b"\0" * width
+    windows = np.ndarray(width + 1, f"V{width}", line, 0, (1,))
+    rows: Array = windows[lengths if left else width - lengths].view(np.uint8)
+    return rows
+
+
+def best_fit(sizes: Array, capacity: int) -> Array:
+    """Puts each size, in turn, in the fullest bin that holds it; the lowest bin wins a tie."""
+    count = len(sizes)
+    open_bins: list[int] = []  # Sorted keys of room * count + bin.
+    chosen = []
+    opened = 0
+    for size in sizes.tolist():
+        at = bisect_left(open_bins, size * count)
+        if at == len(open_bins):
+            key = capacity * count + opened
+            opened += 1
+        else:
+            key = open_bins.pop(at)
+        key -= size * count
+        chosen.append(key % count)
+        if key >= count:
+            insort(open_bins, key)
+    return np.array(chosen, np.int64)
+
+
+def narrow(values: Array, low: int, high: int, out: Array) -> bool:
+    """Casts flat int64 `values` into int32 `out`; says whether all lay in `low..high`."""
+    out[:] = values
+    return bool(low <= values.min() and values.max() <= high)
