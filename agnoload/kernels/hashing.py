@@ -27,3 +27,8 @@ def random_bits(key: int | Array, counters: Array) -> Array:
 def random_fractions(key: int, counters: Array) -> Array:
     """A float in [0, 1) for each counter."""
     return (random_bits(key, counters) >> np.uint64(11)) * 2.0**-53
+
+
+def digest(array: Array) -> str:
+    """A short hash of an array's bytes."""
+    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8)).hexdigest()[:16]

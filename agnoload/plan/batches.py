@@ -1,0 +1,115 @@
+"""An epoch's plan: global batches that can be addressed by step, and sliced for one host."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from agnoload.kernels.memory import Array
+from agnoload.plan.orders import Order
+from agnoload.plan.shard import Shard
+
+# The keys that lead to a field; None stands for every field that has no entry of its own.
+Path: TypeAlias = tuple[Hashable, ...]
+# For each padded field, one row a batch and one column a ragged axis.
+Widths: TypeAlias = dict[Path | None, Array]
+
+
+@dataclass(slots=True)
+class Run:
+    """This host's part of consecutive batches, which are copied together to share the overhead.
+
+    Batch j has the global size `sizes[j]` and the rows `rows[bounds[j]:bounds[j + 1]]`.
+    """
+
+    epoch: int
+    step: int
+    sizes: list[int]
+    bounds: list[int]
+    rows: Any
+    valid: Array | None = None
+    widths: Widths | None = None
+
+    def part(self, start: int, stop: int) -> Run:
+        bounds = self.bounds[start : stop + 1]
+        first, last = bounds[0], bounds[-1]
+        return Run(
+            self.epoch,
+            self.step + start,
+            self.sizes[start:stop],
+            [bound - first for bound in bounds],
+            self.rows[first:last],
+            None if self.valid is None else self.valid[first:last],
+            self.widths and {path: width[start:stop] for path, width in self.widths.items()},
+        )
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How an order is cut into batches."""
+
+    size: int
+    drop_last: bool = False
+    pad_last: bool = False
+
+    def steps(self, rows: int) -> int:
+        return rows // self.size if self.drop_last else -(-rows // self.size)
+
+    def short_size(self, rows: int) -> int:
+        """The size of the last batch as delivered, if that is short; else 0."""
+        return 0 if self.drop_last or self.pad_last else rows % self.size
+
+    def pick(self, real: int, shard: Shard) -> tuple[int, Array, Array | None]:
+        """For a batch of `real` rows: its size, the rows that this host takes, their validity."""
+        size = self.size if self.pad_last else real
+        slots = shard.slots(size)
+        if not self.pad_last:
+            return size, slots, None
+        valid = slots < real
+        return size, slots * valid, valid
+
+
+class Plan(ABC):
+    steps: int
+
+    @abstractmethod
+    def run(self, start: int, stop: int, shard: Shard) -> Run:
+        """Steps `start` to `stop`, at a cost that follows the rows this host holds."""
+
+
+@dataclass
+class EvenPlan(Plan):
+    """Consecutive stretches of an order, all of one size but perhaps the last."""
+
+    epoch: int
+    order: Order
+    rows: int
+    batching: Batching
+
+    def __post_init__(self) -> None:
+        self.steps = self.batching.steps(self.rows)
+
+    def run(self, start: int, stop: int, shard: Shard) -> Run:
+        size = self.batching.size
+        full_stop = min(stop, self.rows // size)
+        sizes = [size] * (full_stop - start)
+        positions = np.empty(0, np.int64)
+        if sizes:
+            positions = (np.arange(start, full_stop)[:, None] * size + shard.slots(size)).ravel()
+        valid = np.ones(len(positions), bool) if self.batching.pad_last else None
+        if stop > full_stop:
+            last_size, picks, last_valid = self.batching.pick(self.rows % size, shard)
+            sizes.append(last_size)
+            positions = np.concatenate([positions, full_stop * size + picks])
+            if valid is not None and last_valid is not None:
+                valid = np.concatenate([valid, last_valid])
+        return Run(self.epoch, start, sizes, bounds_for(sizes, shard), self.order(positions), valid)
+
+
+def bounds_for(sizes: list[int], shard: Shard) -> list[int]:
+    return [0, *accumulate(sizes if shard.is_whole else map(shard.share, sizes))]

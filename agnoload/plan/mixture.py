@@ -1,0 +1,68 @@
+"""Which row of which source stands at each position of a mix, in each epoch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from agnoload.kernels.hashing import derive_key
+from agnoload.kernels.memory import Array
+from agnoload.kernels.permutation import permute
+from agnoload.plan.orders import cycled, shuffled_blocks
+
+
+def apportion(total: int, weights: Sequence[float]) -> list[int]:
+    """`total` in proportion to `weights`, by largest remainder; the earlier one wins a tie."""
+    # As written in decimal, so that 0.1 and 0.3 tie where 1 and 3 do.
+    exact = [Fraction(str(weight)) for weight in weights]
+    whole = sum(exact)
+    shares = [weight * total / whole for weight in exact]
+    counts = [int(share) for share in shares]
+    by_remainder = sorted(range(len(shares)), key=lambda i: counts[i] - shares[i])
+    for i in by_remainder[: total - sum(counts)]:
+        counts[i] += 1
+    return counts
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """An epoch takes the next `counts[s]` rows of source s, spread evenly among the others."""
+
+    sizes: Sequence[int]
+    counts: Sequence[int]
+    block_sizes: Sequence[Array | None]
+    seed: int
+
+    def rows(self, epoch: int, positions: Array) -> Array:
+        """Row ids in the sources laid end to end."""
+        rows, pending = np.empty_like(positions), np.arange(len(positions))
+        remaining, first_row = sum(self.counts), 0
+        for source, count in enumerate(self.counts):
+            if count:
+                before, hit = _evenly_spread(positions, count, remaining)
+                rows[pending[hit]] = first_row + self._draw(source, epoch, before[hit])
+                pending, positions = pending[~hit], (positions - before)[~hit]
+            remaining -= count
+            first_row += self.sizes[source]
+        return rows
+
+    def _draw(self, source: int, epoch: int, draws: Array) -> Array:
+        size, blocks = self.sizes[source], self.block_sizes[source]
+        passes, offset = divmod(epoch * self.counts[source], size)
+        key = derive_key("mix", self.seed, source)
+        if blocks is None:
+            # One order for every pass: then any `size` draws in a row are all different.
+            return permute((draws + offset) % size, size, key)
+        # No shuffle follows for a stream, so each pass needs an order of its own.
+        order = cycled(size, lambda cycle: shuffled_blocks(blocks, derive_key(key, passes + cycle)))
+        return order(draws + offset)
+
+
+def _evenly_spread(positions: Array, count: int, total: int) -> tuple[Array, Array]:
+    """With `count` marks among `total` positions: the marks before each, and whether it is one."""
+    # position * count needs up to 80 bits. Floats get within one of the quotient, and the
+    # remainder is small, so wrapping arithmetic gets it exactly.
+    quotient = (positions * (count / total)).astype(np.int64)
+    correction, remainder = np.divmod(positions * count + total // 2 - quotient * total, total)
+    return quotient + correction, remainder + count >= total

@@ -1,0 +1,290 @@
+"""PyTorch's six samplers, as orders that can be read at any position."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterable, Iterator, Sized
+from itertools import islice
+from typing import Any, Protocol
+
+import numpy as np
+
+from agnoload.kernels.hashing import derive_key, digest, random_bits, random_fractions
+from agnoload.kernels.memory import Array
+from agnoload.plan import arguments
+from agnoload.plan.orders import Order, cycled, in_turn, shuffled
+
+_BLOCK = 1 << 14
+
+
+class Follower(Protocol):
+    def set_epoch(self, epoch: int) -> None: ...
+
+
+class EpochKeeper:
+    """Passes `set_epoch` on to the loaders that use it. Alone, it is an iterable's sampler."""
+
+    def __init__(self) -> None:
+        self._epoch = 0
+        self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Goes to the start of `epoch`, as does every loader that uses this sampler."""
+        self._epoch = arguments.integer("epoch", epoch, 0)
+        for follower in self._followers:
+            follower.set_epoch(self._epoch)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_followers": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _followers=weakref.WeakSet())
+
+
+class Sampler(EpochKeeper):
+    """Each pass runs the next epoch. Inside a loader, the loader keeps the epoch."""
+
+    _random = True
+
+    def __init__(self, seed: Any = None, generator: Any = None) -> None:
+        super().__init__()
+        self._seed = arguments.given_seed(seed, generator)
+        self._seed_was_drawn = seed is None
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def _order(self, seed: int, epoch: int) -> Order:
+        raise NotImplementedError
+
+    def _describe(self) -> tuple[Any, ...]:
+        """What decides the order, besides the seed. Checkpoints record its hash."""
+        raise NotImplementedError
+
+    def _population(self) -> Array | None:
+        """The only indices that can occur; None for all of them."""
+        return None
+
+    def _is_permutation(self) -> bool:
+        """Whether every epoch holds each member of the population once."""
+        return False
+
+    def __iter__(self) -> Iterator[int]:
+        if self._seed is None:
+            self._seed = arguments.fresh_seed("torch" in sys.modules) if self._random else 0
+        order, size = self._order(self._seed, self._epoch), len(self)
+        self._epoch += 1
+        for start in range(0, size, _BLOCK):
+            yield from order(np.arange(start, min(start + _BLOCK, size))).tolist()
+
+
+def epoch_key(seed: int, epoch: int) -> int:
+    return derive_key("order", seed, epoch)
+
+
+class SequentialSampler(Sampler):
+    """Yields 0, 1, 2, ..."""
+
+    _random = False
+
+    def __init__(self, data_source: Sized) -> None:
+        super().__init__()
+        self.data_source = data_source
+
+    def __len__(self) -> int:
+        return len(self.data_source)
+
+    def _order(self, seed: int, epoch: int) -> Order:
+        return in_turn
+
+    def _describe(self) -> tuple[Any, ...]:
+        return "sequential", len(self)
+
+    def _is_permutation(self) -> bool:
+        return True
+
+
+class RandomSampler(Sampler):
+    """Yields `num_samples` indices (default: as many as there are rows) in a random order."""
+
+    def __init__(
+        self,
+        data_source: Sized,
+        replacement: bool = False,
+        num_samples: int | None = None,
+        generator: Any = None,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(seed, generator)
+        self.data_source = data_source
+        self.replacement = arguments.flag("replacement", replacement)
+        self._num_samples = num_samples
+        if num_samples is not None:
+            self._num_samples = arguments.row_count("num_samples", num_samples, 1)
+            if not len(data_source):
+                raise ValueError(f"num_samples is {num_samples}, but data_source is empty.")
+
+    @property
+    def num_samples(self) -> int:
+        return len(self.data_source) if self._num_samples is None else self._num_samples
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def _order(self, seed: int, epoch: int) -> Order:
+        size, key = len(self.data_source), epoch_key(seed, epoch)
+        if self.replacement:
+            return lambda at: (random_bits(key, at) % np.uint64(size)).astype(np.int64)
+        if len(self) <= size:
+            return shuffled(size, key)
+        return cycled(size, lambda cycle: shuffled(size, derive_key(key, cycle)))
+
+    def _describe(self) -> tuple[Any, ...]:
+        return "random", len(self.data_source), self.replacement, len(self)
+
+    def _is_permutation(self) -> bool:
+        return not self.replacement and len(self) == len(self.data_source)
+
+
+class SubsetRandomSampler(Sampler):
+    """Yields `indices` in a random order."""
+
+    def __init__(self, indices: Any, generator: Any = None, *, seed: int | None = None) -> None:
+        super().__init__(seed, generator)
+        self.indices = indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def _population(self) -> Array:
+        return arguments.integer_array("indices", self.indices)
+
+    def _order(self, seed: int, epoch: int) -> Order:
+        indices, order = self._population(), shuffled(len(self), epoch_key(seed, epoch))
+        return lambda positions: indices[order(positions)]
+
+    def _describe(self) -> tuple[Any, ...]:
+        return "subset", digest(self._population())
+
+    def _is_permutation(self) -> bool:
+        return True
+
+
+class WeightedRandomSampler(Sampler):
+    """Yields `num_samples` indices, each drawn in proportion to its weight."""
+
+    def __init__(
+        self,
+        weights: Any,
+        num_samples: int,
+        replacement: bool = True,
+        generator: Any = None,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(seed, generator)
+        self.weights = arguments.weight_array(weights)
+        self.num_samples = arguments.row_count("num_samples", num_samples, 1)
+        self.replacement = arguments.flag("replacement", replacement)
+        drawable = np.count_nonzero(self.weights)
+        if not replacement and num_samples > drawable:
+            raise ValueError(
+                f"num_samples is {num_samples}, but only {drawable} weights are above zero. "
+                "Draw fewer, or pass replacement=True."
+            )
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def _population(self) -> Array:
+        return np.flatnonzero(arguments.weight_array(self.weights))
+
+    def _order(self, seed: int, epoch: int) -> Order:
+        key, rows = epoch_key(seed, epoch), self._population()
+        weights = arguments.weight_array(self.weights)[rows]
+        weights /= weights.max()
+        if self.replacement:
+            totals = weights.cumsum()
+            edges, total = totals[:-1], totals[-1]
+            return lambda at: rows[edges.searchsorted(random_fractions(key, at) * total, "right")]
+        # Each row waits an exponential time at the rate of its weight; the earliest are drawn.
+        with np.errstate(divide="ignore", over="ignore"):
+            waits = -np.log1p(-random_fractions(key, rows)) / weights
+        drawn = rows[waits.argsort(kind="stable")[: len(self)]]
+        return lambda positions: drawn[positions]
+
+    def _describe(self) -> tuple[Any, ...]:
+        return "weighted", digest(arguments.weight_array(self.weights)), len(self), self.replacement
+
+
+class DistributedSampler(Sampler):
+    """Yields every `num_replicas`-th index, repeating a few so that all ranks get as many."""
+
+    def __init__(
+        self,
+        dataset: Sized,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        super().__init__(arguments.seed_value(seed))
+        if num_replicas is None or rank is None:
+            found_rank, found_replicas = _rank_and_size()
+            rank = found_rank if rank is None else rank
+            num_replicas = found_replicas if num_replicas is None else num_replicas
+        self.dataset = dataset
+        self.num_replicas = arguments.integer("num_replicas", num_replicas)
+        self.rank = arguments.integer("rank", rank, 0, self.num_replicas - 1)
+        self.shuffle = self._random = arguments.flag("shuffle", shuffle)
+        self.drop_last = arguments.flag("drop_last", drop_last)
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    def __len__(self) -> int:
+        spare = 0 if self.drop_last else self.num_replicas - 1
+        return (len(self.dataset) + spare) // self.num_replicas
+
+    def _order(self, seed: int, epoch: int) -> Order:
+        size = len(self.dataset)
+        order = shuffled(size, epoch_key(seed, epoch)) if self.shuffle else in_turn
+        return lambda positions: order((positions * self.num_replicas + self.rank) % size)
+
+    def _describe(self) -> tuple[Any, ...]:
+        return "distributed", len(self.dataset), self.shuffle, self.drop_last
+
+
+def _rank_and_size() -> tuple[int, int]:
+    torch, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")
+    if torch and torch.is_available() and torch.is_initialized():
+        return torch.get_rank(), torch.get_world_size()
+    if jax and jax.distributed.is_initialized():
+        return jax.process_index(), jax.process_count()
+    raise ValueError(
+        "DistributedSampler needs num_replicas and rank. Pass them, or first initialise "
+        "torch.distributed or jax.distributed."
+    )
+
+
+class BatchSampler:
+    """Yields the indices of `sampler` in lists of `batch_size`."""
+
+    def __init__(self, sampler: Iterable[Any], batch_size: int, drop_last: bool) -> None:
+        self.sampler = sampler
+        self.batch_size = arguments.integer("batch_size", batch_size)
+        self.drop_last = arguments.flag("drop_last", drop_last)
+
+    def __len__(self) -> int:
+        size = len(self.sampler)  # type: ignore[arg-type]
+        return size // self.batch_size if self.drop_last else -(-size // self.batch_size)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        indices = iter(self.sampler)
+        while batch := list(islice(indices, self.batch_size)):
+            if len(batch) == self.batch_size or not self.drop_last:
+                yield batch

@@ -1,0 +1,60 @@
+"""The bucket widths that waste the least padding."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from agnoload.kernels.memory import Array
+
+
+def round_up(value: Any, multiple: int) -> Any:
+    return -(-value // multiple) * multiple
+
+
+def optimal_widths(lengths: Array, count: int, multiple_of: int) -> Array:
+    """At most `count` rising multiples that hold all `lengths` with the least padding in all."""
+    if not len(lengths):
+        return np.array([multiple_of])
+    units, rows = np.unique(np.maximum(-(-lengths // multiple_of), 1), return_counts=True)
+    widths: list[int] = (units * multiple_of).tolist()
+    if len(widths) <= count:
+        return np.array(widths)
+    below: list[int] = rows.cumsum().tolist()
+    cells = [width * n for width, n in zip(widths, below, strict=True)]
+    choices = []
+    for _ in range(count - 1):
+        cells, previous = _add_bucket(cells, widths, below)
+        choices.append(previous)
+    chosen = [len(widths) - 1]
+    for previous in reversed(choices):
+        chosen.append(previous[chosen[-1]])
+    return np.array(widths)[sorted(set(chosen))]
+
+
+def _add_bucket(
+    cells: list[int], widths: list[int], below: list[int]
+) -> tuple[list[int], list[int]]:
+    """From the fewest cells for the rows up to each width, the same with one more bucket.
+
+    Ending the previous bucket at i costs cells[i] + widths[j] * (below[j] - below[i]), a line in
+    widths[j]. Keeping only the lower hull of those lines makes this linear.
+    """
+    hull: deque[int] = deque()
+    better, previous = [], []
+    for j, width in enumerate(widths):
+        while len(hull) > 1:
+            a, b = hull[-2], hull[-1]
+            rise_to_j = (cells[j] - cells[a]) * (below[b] - below[a])
+            if rise_to_j > (cells[b] - cells[a]) * (below[j] - below[a]):
+                break
+            hull.pop()
+        hull.append(j)
+        while len(hull) > 1:
+            a, b = hull[0], hull[1]
+            if cells[b] - width * below[b] >= cells[a] - width * below[a]:
+                break
+            hull.popleft()
+        better.append(cells[hull[0]] + width * (below[j] - below[hull[0]]))
+        previous.append(hull[0])
+    return better, previous
