@@ -10,10 +10,9 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from typing import Any, Self
 
-from benchmarks.settings import Skipped
+from benchmarks.settings import ROOT, Skipped
 
 _PATIENCE_SECONDS = 300
 _OFFLINE_AND_QUIET = {
@@ -45,7 +44,7 @@ class Child:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", f"import {__name__} as c; c.serve({theirs.fileno()})"],
-                cwd=Path(__file__).parent.parent,
+                cwd=ROOT,
                 env=inherited | _OFFLINE_AND_QUIET | dict(variables or {}),
                 stdout=2,  # Standard output is for the report.
                 pass_fds=[theirs.fileno()],

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from benchmarks.race import Race
-from benchmarks.runner import Contender
+from benchmarks.runner import LIMIT, OURS, Contender
 from benchmarks.settings import CORES
 from benchmarks.workloads import arrays, samples, text
 
@@ -107,7 +107,7 @@ def _variant(race: Race, name: str, title: str, others: Sequence[Contender], **s
 _ARRAY_CONTENDERS = [_OUR_ARRAYS, *_FAST_PEERS, _TF_ARRAYS, _JAX_DATALOADER, _HUGGING_FACE, _COPY]
 _WORKER_COUNTS = (0, CORES, 2 * CORES)
 
-MAIN_RACES = [
+_MAIN = [
     _TEXT,
     _to_jax(_TEXT, _TF_TEXT, _SPDL),
     _DENSE,
@@ -192,4 +192,11 @@ _TENFOLD = [
     _variant(race, "10x", "10x the rows", others, rows=10 * race.rows)
     for race, others in [(_TEXT, [_HAND, _COPY]), (_DENSE, [_HAND, _COPY]), (_PARQUET, [])]
 ]
-RACES = {race.name: race for race in [*MAIN_RACES, *_SWEEPS, *_TENFOLD]}
+RACES = {race.name: race for race in [*_MAIN, *_SWEEPS, *_TENFOLD]}
+LIBRARIES = sorted({each.library for race in RACES.values() for each in race.contenders})
+# The races that have a peer in them.
+CONTESTED = [
+    name
+    for name, race in RACES.items()
+    if any(each.library not in (OURS, LIMIT) for each in race.contenders)
+]

@@ -1,9 +1,15 @@
-"""Memory of a process and its descendants, seen from outside."""
+"""Ways to measure memory: of a process and its descendants, or of one call."""
 
 import contextlib
+import gc
+import resource
+import tracemalloc
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
+import pyarrow as pa
 
 
 def process_tree(pid: int) -> list[psutil.Process]:
@@ -25,9 +31,36 @@ def tree_megabytes(pid: int) -> float:
     return (own + files) / 1e6
 
 
-def heap_bytes() -> int:
-    """What this process holds, leaving out mapped files."""
-    return _own_and_file_bytes(psutil.Process())[0]
+def peak_resident_bytes() -> int:
+    if psutil.LINUX:  # Where `getrusage` would carry over the peak of the parent.
+        return _sizes(psutil.Process().pid, "status")["VmHWM"]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def kept_bytes(function: Callable[..., object], *args: Any) -> int:
+    """What Python, numpy and Arrow have allocated for the call's result, while it is held."""
+    with _tracing():
+        in_arrow = pa.total_allocated_bytes()
+        _held = function(*args)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes() - in_arrow
+
+
+def peak_allocated_bytes(function: Callable[[], object]) -> int:
+    """The most that Python and numpy hold at once for the call."""
+    with _tracing():
+        function()
+        return tracemalloc.get_traced_memory()[1]
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    gc.collect()
+    tracemalloc.start()
+    try:
+        yield
+    finally:
+        tracemalloc.stop()
 
 
 def _own_and_file_bytes(process: psutil.Process) -> tuple[int, int]:

@@ -85,8 +85,9 @@ class _Lane:
         }
 
 
-def run_race(race: Race, contenders: Sequence[Contender], settings: Settings) -> dict[str, Entry]:
+def run_race(race: Race, libraries: Sequence[str], settings: Settings) -> dict[str, Any]:
     work = race.sized(settings)
+    contenders = [each for each in race.contenders if each.library in libraries]
     work.prepare()
     with contextlib.ExitStack() as stack:
         lanes = [
@@ -101,4 +102,6 @@ def run_race(race: Race, contenders: Sequence[Contender], settings: Settings) ->
                 if not in_trouble(lane.entry):
                     with recording_trouble(lane.entry):
                         step(lane)
-    return {lane.contender.name: lane.entry for lane in lanes}
+    entries = {each.name: {"skipped": "left out"} for each in race.contenders}
+    entries |= {lane.contender.name: lane.entry for lane in lanes}
+    return {"rows": work.rows, "batch_size": work.batch_size, "contenders": entries}

@@ -11,10 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads.base import Batch, Workload, WrongOutput
+from benchmarks.workloads.base import Batch, Workload, WrongOutput, require_shuffled
 
 OURS = "agnoload"
 LIMIT = "limit"
+
+
+def library_of(contender: str) -> str:
+    return contender.partition("/")[0]
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Contender:
 
     @property
     def library(self) -> str:
-        return self.name.partition("/")[0]
+        return library_of(self.name)
 
 
 class Runner:
@@ -71,7 +75,7 @@ class Runner:
                     break
         self._work.check(batch)
         rows = np.concatenate(seen)
-        _check_order(rows, self._work.rows if whole else None)
+        require_shuffled(rows, self._work.rows if whole else None)
         self._rows_per_batch = len(rows) / len(seen)
         return True
 
@@ -123,12 +127,3 @@ def _ready_on_device(batches: Iterable[Any], put: bool) -> Iterator[Any]:
         for leaf in batch.values():
             leaf.block_until_ready()
         yield batch
-
-
-def _check_order(rows: np.ndarray, total: int | None) -> None:
-    if np.bincount(rows).max() > 1:
-        raise WrongOutput("a row came twice")
-    if total is not None and len(rows) != total:
-        raise WrongOutput(f"{len(rows)} rows came, of {total}")
-    if np.mean(np.diff(rows) == 1) > 0.25:
-        raise WrongOutput("rows are not shuffled")

@@ -32,16 +32,20 @@ def threads_off(work: Workload) -> Epochs:
 
 
 def first_fit(work: PackedText) -> Epochs:
-    source = grain.MapDataset.source([{"ids": ids} for ids, _ in work.samples])
+    return packing([ids for ids, _ in work.samples], PACKED_WIDTH, work.batch_size)
+
+
+def packing(documents: Iterable[np.ndarray], width: int, batch_size: int) -> Epochs:
+    source = grain.MapDataset.source([{"ids": ids} for ids in documents])
 
     def epoch(number: int) -> Iterable[Batch]:
         packed = grain.experimental.FirstFitPackIterDataset(
             source.shuffle(number).to_iter_dataset(_THREADS_OFF),
-            length_struct={"ids": PACKED_WIDTH},
+            length_struct={"ids": width},
             num_packing_bins=64,
             seed=number,
         )
-        return packed.batch(work.batch_size).map(_rename)
+        return packed.batch(batch_size).map(_rename)
 
     return epoch
 

@@ -1,1 +1,29 @@
-"""Measurements of agnoload that are not races. Each takes `Settings` and returns numbers."""
+"""Measurements that are not races. Each takes `Settings`, in a fresh process, and gives numbers."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Probe:
+    title: str
+    function: str  # "module:function", under this package
+
+
+PROBES = {
+    "padding": Probe("Padding of the text workload", "shapes:padding"),
+    "wikitext": Probe("WikiText-2 packed", "shapes:wikitext"),
+    "wikitext-grain": Probe("WikiText-2, Grain's first-fit, 64 bins", "shapes:wikitext_with_grain"),
+    "planning": Probe("Planning buckets and packs", "shapes:planning"),
+    "banking77": Probe("Training on Banking77", "training:banking77"),
+    "numba-cache": Probe("Start-up on padded text, import included", "startup:numba_cache"),
+    "overlap": Probe("Loading behind a step", "overlap:behind_a_step"),
+    "gpu-jax": Probe("Feeding a GPU with JAX", "overlap:jax_stall"),
+    "gpu-torch": Probe("Feeding a GPU with PyTorch", "overlap:torch_stall"),
+    "billion": Probe("A billion shuffled rows", "hosts:billion"),
+    "hosts": Probe("Host 0 of 1,024 on dense rows", "hosts:one_of_many"),
+    "stream-memory": Probe("Memory while streaming Parquet", "files:stream_memory"),
+    "host-bytes": Probe("Share of a Parquet file read by each of 4 hosts", "files:bytes_a_host"),
+    "large-column": Probe("A mapped column over 2 GB", "files:large_column"),
+    "soak-threads": Probe("A long run with worker threads", "soak:threads"),
+    "soak-processes": Probe("A long run with worker processes", "soak:processes"),
+}

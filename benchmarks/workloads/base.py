@@ -66,3 +66,13 @@ def require_equal(batch: Batch, expected: Batch) -> None:
             )
         if not np.array_equal(found, wanted):
             raise WrongOutput(f"{key} has other values")
+
+
+def require_shuffled(rows: np.ndarray, total: int | None) -> None:
+    """`total` is None for a part of an epoch."""
+    if np.bincount(rows).max() > 1:
+        raise WrongOutput("a row came twice")
+    if total is not None and len(rows) != total:
+        raise WrongOutput(f"{len(rows)} rows came, of {total}")
+    if np.mean(np.diff(rows) == 1) > 0.25:
+        raise WrongOutput("rows are not shuffled")

@@ -169,7 +169,7 @@ class MappedText(PaddedText):
 
     def prepare(self) -> None:
         super().prepare()
-        self.write_once(self.path, lambda path: write_ipc(path, _SCHEMA, self.pieces(1000)))
+        self.write_once(self.path, lambda path: write_ipc(path, self.pieces(1000)))
 
 
 @dataclass(frozen=True)
@@ -195,7 +195,7 @@ class StreamedText(PaddedText):
             pq.write_table(piece, folder / f"{number:04}.parquet", row_group_size=self.group_rows)
 
 
-def write_ipc(path: Path, schema: pa.Schema, pieces: Iterable[pa.Table]) -> None:
-    with pa.ipc.new_stream(str(path), schema) as writer:
+def write_ipc(path: Path, pieces: Iterable[pa.Table]) -> None:
+    with pa.ipc.new_stream(str(path), _SCHEMA) as writer:
         for piece in pieces:
             writer.write_table(piece)

@@ -1,0 +1,56 @@
+"""Whether a long run with workers leaks memory, threads or file descriptors."""
+
+import itertools
+import os
+from typing import Any
+
+import numpy as np
+
+import agnoload as al
+from benchmarks.memory import process_tree, tree_megabytes
+from benchmarks.settings import CORES, Settings
+from benchmarks.workloads.arrays import DenseRows
+from benchmarks.workloads.samples import Floats
+
+_BATCH = 2
+_EPOCHS = 100
+_SETTLING_EPOCHS = 20
+
+
+def _held() -> tuple[float, int, int]:
+    tree = process_tree(os.getpid())
+    threads = sum(process.num_threads() for process in tree)
+    return tree_megabytes(os.getpid()), threads, sum(process.num_fds() for process in tree)
+
+
+def _soak(data: Any, **options: Any) -> dict[str, Any]:
+    readings, batches = [], 0
+    with al.DataLoader(data, _BATCH, True, num_workers=CORES, seed=0, **options) as loader:
+        for _ in range(_EPOCHS):
+            epoch = iter(loader)
+            batches += sum(1 for _ in itertools.islice(epoch, len(loader) // 2))
+            readings.append(_held())  # Mid-epoch, when the workers are alive.
+            batches += sum(1 for _ in epoch)
+    # Medians, because a reading may catch a thread or a buffer on its way out.
+    early = np.median(readings[_SETTLING_EPOCHS - 9 : _SETTLING_EPOCHS], axis=0)
+    megabytes, threads, descriptors = np.median(readings[-9:], axis=0) - early
+    return {
+        "batches": batches,
+        "early_mb": float(early[0]),
+        "growth_mb": float(megabytes),
+        "more_threads": int(threads),
+        "more_descriptors": int(descriptors),
+    }
+
+
+def _rows(settings: Settings) -> int:
+    return settings.size(1_000_000) // _EPOCHS * _BATCH
+
+
+def threads(settings: Settings) -> dict[str, Any]:
+    """The workers start afresh for each epoch."""
+    return _soak(DenseRows(settings.scratch, _rows(settings), _BATCH).arrays, worker_type="thread")
+
+
+def processes(settings: Settings) -> dict[str, Any]:
+    return _soak(Floats(_rows(settings)), worker_type="process", persistent_workers=True)
