@@ -190,6 +190,15 @@ def join(parts: Sequence[Rows]) -> Rows:
     return parts[0] if len(parts) == 1 else type(parts[0]).join(parts)
 
 
+def as_ragged(rows: Rows) -> Ragged:
+    """Also takes dense rows that have an axis, as sequences of one length."""
+    if isinstance(rows, Ragged):
+        return rows
+    assert isinstance(rows, Dense)
+    count, length, *item_shape = rows.array.shape
+    return Ragged.over(rows.array.reshape(count * length, *item_shape), np.full(count, length))
+
+
 def is_text(rows: Rows) -> bool:
     """Whether these are strings, or lists of strings to any depth."""
     return is_text(rows.items) if isinstance(rows, Nested) else isinstance(rows, Text)

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from agnoload.columns.measure import Path
 from agnoload.kernels.memory import Array
 from agnoload.plan.orders import Order
-from agnoload.plan.shard import Shard
+from agnoload.plan.shard import WHOLE, Shard
 
-# The keys that lead to a field; None stands for every field that has no entry of its own.
-Path: TypeAlias = tuple[Hashable, ...]
-# For each padded field, one row a batch and one column a ragged axis.
+# For each padded field, one row a batch and one column a ragged axis. None stands for every field
+# that has no entry of its own.
 Widths: TypeAlias = dict[Path | None, Array]
 
 
@@ -48,6 +47,18 @@ class Run:
             self.widths and {path: width[start:stop] for path, width in self.widths.items()},
         )
 
+    def held_by(self, shard: Shard) -> Run:
+        """From a run of whole global batches, the part that `shard` holds."""
+        slots = [at + shard.slots(size) for at, size in zip(self.bounds, self.sizes, strict=False)]
+        if shard.is_whole:
+            return self
+        held = np.concatenate(slots)
+        is_array = isinstance(self.rows, np.ndarray)
+        rows = self.rows[held] if is_array else [self.rows[slot] for slot in held.tolist()]
+        valid = None if self.valid is None else self.valid[held]
+        bounds = bounds_for(self.sizes, shard)
+        return Run(self.epoch, self.step, self.sizes, bounds, rows, valid, self.widths)
+
 
 @dataclass(frozen=True)
 class Batching:
@@ -72,6 +83,14 @@ class Batching:
             return size, slots, None
         valid = slots < real
         return size, slots * valid, valid
+
+    def listed(self, epoch: int, step: int, rows: Any) -> Run:
+        """One whole global batch of `rows`, an array or a list."""
+        if not self.pad_last:
+            return Run(epoch, step, [len(rows)], [0, len(rows)], rows)
+        size, picks, valid = self.pick(len(rows), WHOLE)
+        rows = rows[picks] if isinstance(rows, np.ndarray) else [rows[i] for i in picks.tolist()]
+        return Run(epoch, step, [size], [0, size], rows, valid)
 
 
 class Plan(ABC):

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from agnoload.columns.measure import Path
 from agnoload.kernels.memory import Array
 from agnoload.plan import arguments
-from agnoload.plan.batches import Batching, Path, Plan, Run, Widths, bounds_for
+from agnoload.plan.batches import Batching, Plan, Run, Widths, bounds_for
 from agnoload.plan.shard import Shard
 from agnoload.plan.widths import optimal_widths, round_up
 
@@ -88,6 +89,7 @@ class BucketTable:
     main_widths: Array
     sizes: Array
     bucket_of_row: Array
+    limit: int | None
     widths: Widths
 
     def add_field(self, path: Path, extents: Array, rows: Array | slice, multiple: int) -> None:
@@ -123,7 +125,7 @@ def choose_buckets(
     sizes = np.full(len(widths), batch_size)
     if buckets._max_tokens is not None:
         sizes = buckets._max_tokens // widths // buckets._batch_multiple * buckets._batch_multiple
-    return BucketTable(widths, sizes, bucket_of_row, {})
+    return BucketTable(widths, sizes, bucket_of_row, limit, {})
 
 
 def _tightest_limit(buckets: Buckets, rule: WidthRule, multiple: int) -> tuple[int | None, str]:

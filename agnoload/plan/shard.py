@@ -45,6 +45,9 @@ class Shard:
             )
 
 
+WHOLE = Shard()
+
+
 @functools.lru_cache(64)
 def _slots(shard: Shard, size: int) -> Array:
     part = size // shard.count

@@ -1,0 +1,58 @@
+"""Arrays of any framework as numpy arrays, without importing a framework."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from agnoload.kernels.memory import Array
+
+# bfloat16 and its kin are of kind "V", as structured dtypes are.
+_NUMBER_KINDS = "biufc"
+
+
+def is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, getattr(torch, "Tensor", ()))
+
+
+def is_jax_array(value: Any) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, getattr(jax, "Array", ()))
+
+
+def is_numeric(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in _NUMBER_KINDS or dtype.type.__module__ == "ml_dtypes"
+
+
+def is_array(value: Any) -> bool:
+    """Whether `value` is an array of numbers, or a numpy number."""
+    if isinstance(value, np.ndarray | np.generic):
+        return is_numeric(value.dtype)
+    return hasattr(type(value), "__dlpack__") and hasattr(value, "shape")
+
+
+def as_numpy(value: Any) -> Array:
+    """Shares memory where it can."""
+    if type(value) is np.ndarray:
+        return value
+    if is_tensor(value):
+        return _tensor_as_numpy(value)
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError("A masked array has masked values. Replace them with its filled().")
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        return np.from_dlpack(value)
+    return np.asarray(value)
+
+
+def _tensor_as_numpy(tensor: Any) -> Array:
+    array: Array
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes
+
+        bits = getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")
+        array = tensor.detach().view(bits).numpy(force=True).view(getattr(ml_dtypes, name))
+    else:
+        array = tensor.numpy(force=True)
+    return array

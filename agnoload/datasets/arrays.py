@@ -1,0 +1,32 @@
+"""`ArrayDataset`: arrays that share their first axis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from agnoload.columns.interop import as_numpy, is_array
+from agnoload.datasets.base import Dataset, overrides_getitem
+from agnoload.datasets.sources import ArraySource
+from agnoload.plan import arguments
+
+
+class ArrayDataset(Dataset[tuple[Any, ...]]):
+    """numpy, jax or torch arrays. A sample is a tuple of their rows, and a batch is a list."""
+
+    def __init__(self, *arrays: Any) -> None:
+        self.tensors = tuple(array if is_array(array) else as_numpy(array) for array in arrays)
+        ArraySource(self.tensors)  # Refuses what a loader would.
+
+    def __len__(self) -> int:
+        return len(self.tensors[0])
+
+    def __getitem__(self, index: Any) -> tuple[Any, ...]:
+        if isinstance(index, list):
+            index = arguments.row_indices("index", index, len(self.tensors[0]))
+        elif isinstance(index, int):  # JAX would clamp it, and a for loop would never end.
+            arguments.row_indices("index", [index], len(self.tensors[0]))
+        return tuple(array[index] for array in self.tensors)
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
+        if overrides_getitem(self, ArrayDataset):
+            return [self[index] for index in indices]
+        return list(zip(*self[list(indices)], strict=True))

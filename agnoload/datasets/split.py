@@ -1,0 +1,89 @@
+"""`random_split`."""
+
+import math
+import sys
+from collections.abc import Hashable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from agnoload.columns.interop import as_numpy, is_array
+from agnoload.columns.layouts import Dense
+from agnoload.columns.names import require_columns
+from agnoload.datasets.kinds import as_indexable
+from agnoload.datasets.views import Subset, source_of
+from agnoload.kernels.hashing import derive_key
+from agnoload.kernels.memory import Array
+from agnoload.kernels.permutation import permute
+from agnoload.plan import arguments
+from agnoload.plan.strata import stratified_parts
+
+
+def random_split(
+    dataset: Any,
+    lengths: Sequence[int | float],
+    generator: Any = None,
+    *,
+    seed: int | None = None,
+    stratify: Hashable = None,
+) -> list[Subset]:
+    """Splits a dataset at random into parts of `lengths` rows, given as counts or fractions.
+
+    `stratify` names a column whose classes keep their shares in every part, to within one row.
+    """
+    dataset = as_indexable(dataset, "random_split")
+    counts = _counts(list(lengths), len(dataset))
+    order = _order(len(dataset), generator, seed)
+    if stratify is not None:
+        parts = stratified_parts(_classes(dataset, stratify)[order], counts)
+        order = order[parts.argsort(kind="stable")]
+    subsets = [Subset(dataset, order[a:b]) for a, b in pairwise([0, *accumulate(counts)])]
+    for subset in subsets:
+        subset._as_list = True
+    return subsets
+
+
+def _counts(lengths: list[Any], size: int) -> list[int]:
+    if lengths and min(lengths) >= 0:
+        if sum(lengths) == size and all(hasattr(length, "__index__") for length in lengths):
+            return [int(length) for length in lengths]
+        if math.isclose(sum(lengths), 1):
+            # PyTorch's rounding: down, and then the rest in turn from the first part on.
+            counts = [math.floor(size * fraction) for fraction in lengths]
+            for turn in range(size - sum(counts)):
+                counts[turn % len(counts)] += 1
+            return counts
+    raise ValueError(
+        f"lengths must be counts that add up to the dataset's {size} rows, or fractions that add "
+        f"up to 1, not {lengths}."
+    )
+
+
+def _order(size: int, generator: Any, seed: int | None) -> Array:
+    unseeded_torch = generator is None and "torch" in sys.modules
+    if seed is None and (unseeded_torch or arguments.is_torch_generator(generator)):
+        # The very split that PyTorch makes, so that held-out rows stay held out after a move.
+        return as_numpy(sys.modules["torch"].randperm(size, generator=generator))
+    seed = arguments.given_seed(seed, generator)
+    key = derive_key("split", arguments.fresh_seed(False) if seed is None else seed)
+    return permute(np.arange(size), size, key)
+
+
+def _classes(dataset: Any, column: Hashable) -> Array:
+    """Each row's class, as a number from 0."""
+    source = source_of(dataset)
+    if source is None:
+        labels = [dataset[row][column] for row in range(len(dataset))]
+    else:
+        require_columns([column], source.names)
+        field = source.take(np.arange(source.size), [column]).fields[column]
+        if isinstance(field, Dense) and field.array.ndim == 1:
+            return np.unique(field.array, return_inverse=True)[1]
+        labels = field.samples()
+    known: dict[Any, int] = {}
+    try:
+        keys = [as_numpy(label).tolist() if is_array(label) else label for label in labels]
+        return np.array([known.setdefault(key, len(known)) for key in keys], np.int64)
+    except TypeError as error:
+        raise TypeError(f"stratify={column!r} must name a column of one label a row.") from error
