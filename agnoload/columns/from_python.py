@@ -133,10 +133,11 @@ def _from_list(name: str, values: list[Any], locate: Locate) -> Any:
         return from_builtins(values)
     except _REFUSALS as error:
         row = first_refused(len(values), lambda rows: from_builtins(values[:rows]))
+        earlier = "" if values[row] is present[0] else f" beside {show(present[0])}"
         raise ValueError(
             f"Column {name!r} has {show(values[row])} at {locate(row)}, which Arrow cannot store"
-            f"{' with the values before it' if row else ''} ({error}). Give the column one type "
-            "throughout; text holds anything, integers past 64 bits too."
+            f"{earlier} ({error}). Give the column one type throughout; text holds anything, "
+            "integers past 64 bits too."
         ) from error
 
 

@@ -96,5 +96,5 @@ class ArrowDataset(ColumnarDataset):
         return ArrowDataset(editing.fill_null(self.table, values))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes Arrow IPC (`.arrow`) or Parquet (`.parquet`). A failure leaves `path` as it was."""
+        """Writes Arrow IPC (`.arrow`) or Parquet (`.parquet`), all at once or not at all."""
         save_tables(path, self.table.schema, [self.table], len(self))

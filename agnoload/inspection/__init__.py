@@ -1,0 +1,1 @@
+"""What `agnoload inspect` finds out about files, and how it shows it."""

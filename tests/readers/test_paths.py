@@ -1,0 +1,111 @@
+import datasets
+import fsspec
+import pyarrow as pa
+import pytest
+from pyarrow import fs
+
+from agnoload.readers.read import read
+
+
+def numbers(paths, **options):
+    return read(paths, **options).table["n"].to_pylist()
+
+
+@pytest.fixture
+def folder(write, tmp_path, monkeypatch):
+    for n, name in enumerate(["part-2.csv", "part-10.csv", "sub/a.csv", ".hidden.csv", "_tmp/a.csv"]):
+        write(f"data [1]/{name}", f"n\n{n}\n")
+    write("data [1]/README.md", "About")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "data [1]"
+
+
+@pytest.mark.parametrize(
+    ("paths", "expected"),
+    [
+        ("data [1]", [0, 1, 2]),
+        ("data [1]/*.csv", [0, 1]),
+        ("data [1]/part-?.csv", [0]),
+        ("**/*.csv", [0, 1, 2]),
+        ("*/sub", [2]),
+        (["data [1]/sub/a.csv", "data [1]/part-*"], [2, 0, 1]),
+    ],
+)
+def test_folders_and_globs_have_a_stable_order(folder, paths, expected):
+    assert numbers(paths) == expected
+
+
+def test_file_urls(folder):
+    assert numbers(folder.as_uri()) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("extension", "codec"), [("gz", "gzip"), ("BZ2", "bz2"), ("zst", "zstd"), ("lz4", "lz4")]
+)
+def test_compressed_text_is_whole_or_an_error(write, extension, codec):
+    sink = pa.BufferOutputStream()
+    with pa.CompressedOutputStream(sink, codec) as stream:
+        stream.write("".join(f'{{"n": {n}}}\n' for n in range(500)).encode())
+    contents, name = sink.getvalue().to_pybytes(), f"data.jsonl.{extension}"
+    assert numbers(write(name, contents)) == list(range(500))
+    with pytest.raises(OSError, match=name):
+        read(write(name, contents[:-9]))
+
+
+def test_format_overrides_the_extension_and_picks_from_a_folder(write, folder):
+    assert numbers(write("data.dat", "n\n7\n"), format="CSV") == [7]
+    write("data [1]/notes.txt", "About")
+    with pytest.raises(ValueError, match=r"notes\.txt.*format="):
+        read(folder)
+    assert numbers(folder, format="csv") == [0, 1, 2]
+
+
+def test_a_folder_saved_by_hugging_face(tmp_path):
+    data = datasets.Dataset.from_dict({"n": [1, 2, 3]})
+    datasets.DatasetDict(train=data, test=data).save_to_disk(tmp_path, num_shards={"train": 2})
+    assert numbers(tmp_path / "train") == [1, 2, 3]
+    with pytest.raises(ValueError, match="several splits"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("paths", "options", "error", "message"),
+    [
+        ("absent.csv", {}, FileNotFoundError, r"absent\.csv"),
+        ("*.tsv", {}, FileNotFoundError, "No file matches"),
+        ("data [1]/README.md", {}, ValueError, "format="),
+        ([], {}, ValueError, "empty"),
+        ({"a.csv"}, {}, TypeError, "set"),
+        (3, {}, TypeError, "paths"),
+        ("data [1]", {"format": "xlsx"}, ValueError, "format"),
+        ("data [1]", {"columns": ["m"]}, KeyError, r"part-2\.csv.*'m'.*'n'"),
+        ("data [1]", {"types": {"m": "int8"}}, KeyError, "'m'"),
+        ("data [1]", {"types": {"n": "number"}}, TypeError, "not a type"),
+        ("data [1]", {"delimiter": "::"}, ValueError, "delimiter"),
+        ("data [1]", {"decimal": ";"}, ValueError, "decimal"),
+        ("data [1]", {"encoding": "utf-9"}, ValueError, "encoding"),
+        ("data [1]", {"skip_rows": -1}, ValueError, "skip_rows"),
+        ("data [1]", {"stream": True}, ValueError, "Parquet"),
+        ("data [1]", {"lanes": 4}, ValueError, "stream=True"),
+        ("data [1]", {"filesystem": "s3"}, TypeError, "filesystem"),
+        ("data [1]/part-2.csv", {"format": "text", "delimiter": ";"}, ValueError, "applies to"),
+    ],
+)
+def test_bad_arguments(folder, paths, options, error, message):
+    with pytest.raises(error, match=message):
+        read(paths, **options)
+
+
+def test_fsspec_by_url_and_by_filesystem():
+    memory = fsspec.filesystem("memory")
+    memory.pipe({"/agnoload/a.csv": b"n\n1\n", "/agnoload/b.csv": b"n\n2\n"})
+    try:
+        assert numbers("memory://agnoload/*.csv") == [1, 2]
+        assert numbers("/agnoload", filesystem=memory) == [1, 2]
+        assert numbers("memory://agnoload/b.csv", filesystem=memory) == [2]
+    finally:
+        memory.rm("/agnoload", recursive=True)
+
+
+def test_an_arrow_filesystem(folder):
+    assert numbers("sub", filesystem=fs.SubTreeFileSystem(str(folder), fs.LocalFileSystem())) == [2]
