@@ -17,6 +17,7 @@ from benchmarks.settings import ROOT, Skipped
 _PATIENCE_SECONDS = 300
 _OFFLINE_AND_QUIET = {
     "HF_HUB_OFFLINE": "1",
+    "HF_DATASETS_OFFLINE": "1",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
     "NO_GCE_CHECK": "true",
     "TF_CPP_MIN_LOG_LEVEL": "3",

@@ -1,9 +1,14 @@
 """jax-dataloader's own backend. It indexes arrays and cannot pad."""
 
-import jax_dataloader as jdl
+import sys
 
 from benchmarks.contenders import Epochs
 from benchmarks.workloads.arrays import Arrays
+
+# It imports these if they are installed, which would count against its memory. It needs torch.
+sys.modules.update(dict.fromkeys(["datasets", "tensorflow"]))
+
+import jax_dataloader as jdl  # noqa: E402
 
 
 def arrays(work: Arrays) -> Epochs:

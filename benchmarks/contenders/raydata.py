@@ -28,6 +28,7 @@ def _start() -> None:
         ray.init(
             address="local",
             num_cpus=CORES,
+            resources={"TPU": 0},  # Having found one, Ray would ask a metadata address about it.
             include_dashboard=False,
             object_store_memory=2_000_000_000,
             logging_level=logging.ERROR,
