@@ -80,7 +80,13 @@ def test_lengths_and_padding(inspect):
 
 def test_the_text_report_shows_the_same_facts(inspect):
     text = inspect(MIXED)
-    for fact in ["100 rows", "jax_enable_x64", "'age': a batch cannot hold its nulls", "####", "76.2%"]:
+    for fact in [
+        "100 rows",
+        "jax_enable_x64",
+        "'age': a batch cannot hold its nulls",
+        "####",
+        "76.2%",
+    ]:
         assert fact in text
     assert text.endswith(inspect(MIXED, "--json")["snippet"] + "\n")
 
@@ -102,7 +108,7 @@ def test_a_sample_is_called_one(inspect, monkeypatch):
         ({"x": [[], []]}, "x x_mask"),
         ({"x": [[[1], [2, 3]], [[4]]]}, "x x_mask"),
         ({"x": [{"a": [1]}, {"a": [1, 2]}]}, "x"),
-        ({"it's\n\"odd\"": [1, 2], "b\nraise": ["x", "y"]}, "it's\n\"odd\""),
+        ({'it\'s\n"odd"': [1, 2], "b\nraise": ["x", "y"]}, 'it\'s\n"odd"'),
     ],
 )
 def test_the_snippet_runs_and_gives_batches_for_jit(inspect, columns, keys):
@@ -149,7 +155,7 @@ def test_plot_without_matplotlib_says_what_to_install(inspect, capsys, monkeypat
     inspect(MIXED)
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     assert main(["inspect", "data.parquet", "--plot", "out.png"]) == 1
-    assert "agnoload[plot]" in capsys.readouterr().err
+    assert "pip install matplotlib" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def save_plot(report: Report, path: str) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
-        raise ImportError("--plot needs matplotlib: pip install 'agnoload[plot]'") from error
+        raise ImportError("--plot needs matplotlib: pip install matplotlib") from error
 
     figure = Figure(figsize=(12, 4.2), layout="constrained")
     left, right = figure.subplots(1, 2)

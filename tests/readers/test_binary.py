@@ -91,10 +91,15 @@ def test_shards_get_a_type_that_holds_them_all(write):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("other", "message"),
-    [({"a": [2], "b": [3]}, r"b\.parquet.*columns=\['a'\]"), ({"a": ["x"]}, r"string in .*b\.parquet")],
+    [
+        ({"a": [2], "b": [3]}, r"b\.parquet.*columns=\['a'\]"),
+        ({"a": ["x"]}, r"string in .*b\.parquet"),
+    ],
 )
 def test_shards_that_disagree_name_the_file(write, other, message, stream):
-    paths = [write(f"{n}.parquet", parquet(pa.table(t))) for n, t in [("a", {"a": [1]}), ("b", other)]]
+    paths = [
+        write(f"{n}.parquet", parquet(pa.table(t))) for n, t in [("a", {"a": [1]}), ("b", other)]
+    ]
     with pytest.raises(ValueError, match=message):
         read(paths, stream=stream)
     assert len(read(paths, stream=stream, columns=["a"], types={"a": "string"})) == 2

@@ -79,7 +79,9 @@ def test_a_type_is_inferred_only_where_it_keeps_every_value(write, cells, expect
 
 def test_declared_types(write):
     path = write("data.csv", "zip,n,x\n123,007,1\nnull,2.0,2\n")
-    table = read(path, types={"zip": str, "n": "int8", "x": "float32"}, columns=["x", "n", "zip"]).table
+    table = read(
+        path, types={"zip": str, "n": "int8", "x": "float32"}, columns=["x", "n", "zip"]
+    ).table
     assert table.to_pydict() == {"x": [1, 2], "n": [7, 2], "zip": ["123", "null"]}
     assert table.schema.types == [pa.float32(), pa.int8(), pa.string()]
 

@@ -5,7 +5,10 @@ import pytest
 
 from agnoload.readers.read import read
 
-ROWS = [{"ids": [1, 2], "day": "2020-01-01", "名": "é\u2028"}, {"ids": [], "day": "007", "名": None}]
+ROWS = [
+    {"ids": [1, 2], "day": "2020-01-01", "名": "é\u2028"},
+    {"ids": [], "day": "007", "名": None},
+]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 

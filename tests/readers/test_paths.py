@@ -13,7 +13,9 @@ def numbers(paths, **options):
 
 @pytest.fixture
 def folder(write, tmp_path, monkeypatch):
-    for n, name in enumerate(["part-2.csv", "part-10.csv", "sub/a.csv", ".hidden.csv", "_tmp/a.csv"]):
+    for n, name in enumerate(
+        ["part-2.csv", "part-10.csv", "sub/a.csv", ".hidden.csv", "_tmp/a.csv"]
+    ):
         write(f"data [1]/{name}", f"n\n{n}\n")
     write("data [1]/README.md", "About")
     monkeypatch.chdir(tmp_path)

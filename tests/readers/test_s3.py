@@ -1,4 +1,4 @@
-"""Against a real server on loopback. Endpoint, region and keys are given, so nothing looks further."""
+"""Against a real server on loopback. Endpoint, region and keys are given, never looked up."""
 
 import pyarrow as pa
 import pyarrow.parquet as pq
