@@ -1,0 +1,68 @@
+"""Global JAX arrays from the rows that one process holds."""
+
+import math
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from agnoload.columns.measure import Path, label
+from agnoload.kernels.memory import Array
+from agnoload.plan.shard import Shard
+
+
+class MeshLayout:
+    def __init__(self, sharding: Any) -> None:
+        if not isinstance(sharding, NamedSharding) or not isinstance(
+            sharding.mesh, jax.sharding.Mesh
+        ):
+            raise TypeError(
+                f"sharding must be a jax.sharding.NamedSharding over devices, not {sharding!r}."
+            )
+        self._whole = sharding
+        self._by_rank: dict[int, Any] = {}
+        self.parts = [self._parts_of(axes) for axes in sharding.spec] or [1]
+        # A process's rows need not be contiguous, nor follow from its index.
+        indices = self.of_rank(1).addressable_devices_indices_map((self.parts[0],)).values()
+        held = sorted({index[0].start or 0 for index in indices})
+        if not held:
+            raise ValueError("sharding's mesh has no device of this process.")
+        self.shard = Shard(tuple(held), self.parts[0])
+        self.spans_hosts = not sharding.is_fully_addressable
+        self.platform = next(iter(sharding.device_set)).platform
+
+    def _parts_of(self, axes: Any) -> int:
+        names = () if axes is None else axes if isinstance(axes, tuple) else (axes,)
+        return math.prod(self._whole.mesh.shape[name] for name in names)
+
+    def of_rank(self, rank: int) -> Any:
+        if rank not in self._by_rank:
+            spec = PartitionSpec(*tuple(self._whole.spec)[:rank])
+            kind = self._whole.memory_kind
+            self._by_rank[rank] = NamedSharding(self._whole.mesh, spec, memory_kind=kind)
+        return self._by_rank[rank]
+
+    def global_shape(self, local: tuple[int, ...], path: Path) -> tuple[int, ...]:
+        if not local:
+            return local
+        held = len(self.shard.held)
+        for axis, (size, parts) in enumerate(zip(local, [held, *self.parts[1:]], strict=False)):
+            if size % parts:
+                remedy = "length, multiple_of or boundaries" if axis else "batch_size"
+                raise ValueError(
+                    f"{label(path)} has size {size} on axis {axis}, which sharding cannot split "
+                    f"evenly in {parts}. Make {remedy} a multiple of {parts}."
+                )
+        return (local[0] // held * self.shard.count, *local[1:])
+
+    def place(self, array: Array, path: Path) -> Any:
+        shape = self.global_shape(array.shape, path)
+
+        def piece(index: Any) -> Any:
+            if self.shard.is_whole or not shape or not shape[0]:
+                return array[index]
+            size = shape[0] // self.shard.count
+            start = self.shard.held.index((index[0].start or 0) // size) * size
+            return array[start : start + size, *index[1:]]
+
+        return jax.make_array_from_callback(shape, self.of_rank(array.ndim), piece)

@@ -1,0 +1,141 @@
+"""Delivery as JAX arrays."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from agnoload.backends.base import BuiltinBackend
+from agnoload.columns.interop import as_numpy, is_jax_array
+from agnoload.columns.measure import Path, label
+from agnoload.columns.trees import flat_arrays, map_arrays
+from agnoload.kernels.memory import Array
+from agnoload.kernels.narrowing import narrow_integers
+
+# On a CPU a jitted identity is several times faster than `device_put`, but compiles once a shape.
+# So it is kept for a few shapes that have proved to recur.
+_RECURRENCES, _MOST_COMPILED, _MOST_COUNTED = 32, 16, 4096
+_WIDE_INTEGERS = frozenset(map(np.dtype, "lLqQ")) - {np.dtype("i4"), np.dtype("u4")}
+
+
+class TooWide(ValueError):
+    """An integer that JAX would wrap. The loader adds the dataset's row to the message."""
+
+    def __init__(self, array: Array, path: Path) -> None:
+        limits = np.iinfo(np.int32 if array.dtype.kind == "i" else np.uint32)
+        at = int(((array < limits.min) | (array > limits.max)).argmax())
+        self.slot = int(np.unravel_index(at, array.shape)[0]) if array.ndim else 0
+        self._found = f"{label(path) if path else 'The array'} holds {array.flat[at]}"
+        self._remedy = (
+            f"which does not fit the {limits.dtype} that JAX would make of it. Turn on "
+            "jax_enable_x64, or leave the column out with select()."
+        )
+        super().__init__(f"{self._found} in row {self.slot} of a batch, {self._remedy}")
+
+    def in_row(self, row: Any) -> ValueError:
+        return ValueError(f"{self._found} in row {row}, {self._remedy}")
+
+
+@functools.cache
+def _jax() -> Any:
+    import jax
+
+    return jax
+
+
+@functools.cache
+def _identity(device: Any) -> Any:
+    jax = _jax()
+    if device is None:
+        return jax.jit(_agnoload_deliver)
+    return jax.jit(_agnoload_deliver, out_shardings=jax.sharding.SingleDeviceSharding(device))
+
+
+def _agnoload_deliver(*arrays: Any) -> Any:
+    """Named so that a user knows it in JAX's compilation logs."""
+    return arrays
+
+
+class JaxBackend(BuiltinBackend):
+    """`jax.Array`s on the default device, on `device`, or as global arrays under `sharding`."""
+
+    def __init__(self, device: Any = None, *, sharding: Any = None) -> None:
+        if device is not None and sharding is not None:
+            raise ValueError("Give device or sharding, not both.")
+        if device is not None and not isinstance(device, _jax().Device):
+            raise TypeError(
+                f"device must be one of jax.local_devices(), not {device!r}. For a mesh, use "
+                "sharding=."
+            )
+        self._device, self._layout = device, None
+        if sharding is not None:
+            from agnoload.backends.mesh import MeshLayout
+
+            self._layout = MeshLayout(sharding)
+        self._seen: dict[Hashable, int] = {}
+        self._compiled: set[Hashable] = set()
+
+    def convert(self, array: Array, /) -> Any:
+        return self._place(array, ())
+
+    def _place(self, leaf: Any, path: Path, owned: bool = False) -> Any:
+        if is_jax_array(leaf) and self._layout is None:
+            return _jax().device_put(leaf, self._device)
+        array = as_numpy(leaf)
+        if not owned:  # JAX would alias it, or read it later, and its maker may write to it again.
+            array = np.array(array, array.dtype.newbyteorder("="), order="C")
+        if array.dtype in _WIDE_INTEGERS and not _jax().config.jax_enable_x64:
+            array = _narrowed(array, path)
+        if self._layout is not None:
+            return self._layout.place(array, path)
+        return _jax().device_put(array, self._device)
+
+    def _deliver(self, batch: Any, fresh: Hashable = None) -> Any:
+        arrays = None if fresh is None or self._layout else flat_arrays(batch)
+        if not arrays:
+            return map_arrays(functools.partial(self._place, owned=fresh is not None), batch)
+        for at, array in enumerate(arrays):
+            if array.dtype in _WIDE_INTEGERS and not _jax().config.jax_enable_x64:
+                arrays[at] = _narrowed(array, (at if type(batch) is list else list(batch)[at],))
+        if fresh in self._compiled or self._has_recurred(fresh):
+            placed = _identity(self._device)(*arrays)
+        else:
+            placed = _jax().device_put(arrays, self._device)
+        return list(placed) if type(batch) is list else dict(zip(batch, placed, strict=True))
+
+    def _has_recurred(self, shape: Hashable) -> bool:
+        if len(self._compiled) >= _MOST_COMPILED or len(self._seen) >= _MOST_COUNTED:
+            return False
+        self._seen[shape] = self._seen.get(shape, 0) + 1
+        if self._seen[shape] == _RECURRENCES and self._jit_places_alike():
+            self._compiled.add(shape)
+        return False
+
+    def _jit_places_alike(self) -> bool:
+        """Under a mesh or a transfer guard it does not; nor is it the faster way off the CPU."""
+        jax = _jax()
+        guards = jax.config.jax_transfer_guard, jax.config.jax_transfer_guard_host_to_device
+        is_plain = jax.sharding.get_abstract_mesh().empty and not jax.config.jax_disable_jit
+        return is_plain and set(guards) <= {None, "allow"} and not self._is_accelerator()
+
+    def _is_accelerator(self) -> bool:
+        if self._layout is not None:
+            return bool(self._layout.platform != "cpu")
+        device = self._device or _jax().config.jax_default_device or _jax().default_backend()
+        return bool(getattr(device, "platform", device) != "cpu")
+
+    def _spec(self, shape: tuple[int, ...], dtype: np.dtype[Any], path: Path) -> Any:
+        jax, sharding = _jax(), None
+        if self._layout is not None:
+            shape, sharding = self._layout.global_shape(shape, path), self._layout.of_rank(len(shape))
+        elif self._device is not None:
+            sharding = jax.sharding.SingleDeviceSharding(self._device)
+        return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype), sharding=sharding)
+
+
+def _narrowed(array: Array, path: Path) -> Array:
+    narrowed = narrow_integers(array)
+    if narrowed is None:
+        raise TooWide(array, path)
+    return narrowed
