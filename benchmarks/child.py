@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from benchmarks.settings import ROOT, Skipped
 
-_PATIENCE_SECONDS = 300
+_PATIENCE_SECONDS = 180
 _OFFLINE_AND_QUIET = {
     "HF_HUB_OFFLINE": "1",
     "HF_DATASETS_OFFLINE": "1",
@@ -55,13 +55,15 @@ class Child:
 
     def send(self, name: str, *args: Any) -> None:
         """Starts "module:function", "module:Class" (whose object is kept), or a method of that."""
-        self._pipe.send((name, args))
+        with contextlib.suppress(ConnectionError):  # If it has died, `receive` says so.
+            self._pipe.send((name, args))
 
     def receive(self, watch: Callable[[], None] | None = None) -> Any:
         """The result of the last `send`. Calls `watch` now and then while waiting."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not self._pipe.poll(0.04 if watch else 1.0):
             if time.monotonic() > deadline or self._process.poll() is not None:
+                self.kill()
                 raise Failed("no answer")
             if watch:
                 watch()
@@ -81,6 +83,12 @@ class Child:
         """Tells the process to exit, without waiting for it."""
         self._pipe.close()
 
+    def kill(self) -> None:
+        """Ends the process, and any workers that it has left in its group."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._process.wait()
+
     def __enter__(self) -> Self:
         return self
 
@@ -88,9 +96,7 @@ class Child:
         self.dismiss()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=15)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)  # Its own session: workers that it left behind.
-        self._process.wait()
+        self.kill()
 
 
 def in_fresh_process(name: str, *args: Any, variables: Mapping[str, str] | None = None) -> Any:

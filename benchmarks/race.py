@@ -102,6 +102,8 @@ def run_race(race: Race, libraries: Sequence[str], settings: Settings) -> dict[s
                 if not in_trouble(lane.entry):
                     with recording_trouble(lane.entry):
                         step(lane)
+                    if in_trouble(lane.entry):
+                        lane.child.dismiss()  # Or its workers would slow the others.
     entries = {each.name: {"skipped": "left out"} for each in race.contenders}
     entries |= {lane.contender.name: lane.entry for lane in lanes}
     return {"rows": work.rows, "batch_size": work.batch_size, "contenders": entries}
