@@ -21,6 +21,7 @@ _OFFLINE_AND_QUIET = {
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
     "NO_GCE_CHECK": "true",
     "TF_CPP_MIN_LOG_LEVEL": "3",
+    "TF_ENABLE_ONEDNN_OPTS": "0",  # It announces itself, and tf.data has no use for it.
     "TPU_SKIP_MDS_QUERY": "1",
     "AWS_EC2_METADATA_DISABLED": "true",
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -25,6 +25,8 @@ def mapped(work: MappedText) -> Epochs:
 
 
 def streamed(work: StreamedText) -> Epochs:
+    # Or it would sleep for five seconds after each epoch, to let Arrow's threads end.
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
     cache = str(work.folder / "huggingface")
     dataset = datasets.IterableDataset.from_parquet(work.files, cache_dir=cache)
     return _epochs(dataset, work, buffer_size=work.group_rows)

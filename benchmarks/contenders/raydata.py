@@ -2,6 +2,8 @@
 
 import atexit
 import logging
+import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -22,6 +24,7 @@ def _start() -> None:
     folder = tempfile.mkdtemp(prefix="ray")  # Not under the scratch folder: socket paths are short.
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     atexit.register(ray.shutdown)
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()  # Or Ray saves one in the home folder.
     # Even with the dashboard and usage reports off, the API server asks three clouds' metadata
     # addresses where it is running. There is no switch for that, and Ray Data does without it.
     with mock.patch.object(Node, "start_api_server"):
