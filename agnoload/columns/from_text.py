@@ -23,6 +23,7 @@ _LEADING_ZERO = r"^[-+]?0\d"
 # Numbers as spreadsheets show them: grouped, in brackets, with another minus or other digits.
 _DIGITS = r"(\d{1,3}([.,'’ \x{a0}\x{202f}]\d{3})+|\p{Nd}+)([.,．]\p{Nd}+)?([eE][-+]?\d+)?"
 _FORMATTED = rf"^([-+−－]?{_DIGITS}|\({_DIGITS}\)|{_DIGITS}-)$"
+_WITH_UNIT = rf"^[-+−]?(\p{{Sc}}\p{{Zs}}?[-−]?{_DIGITS}|{_DIGITS}\p{{Zs}}?[%\p{{Sc}}])$"
 _SAMPLE_ROWS = 2048
 
 
@@ -37,7 +38,7 @@ def parse_cells(
         return cast(name, cells, kind, locate)
     values = _values(cells)
     if is_number(kind):
-        values = _with_point(values, decimal)
+        values = _numerals(values, decimal)[0]
     if pa.types.is_integer(kind):
         values = pc.replace_substring_regex(values, r"^\+?(-?\d+)(\.0*)?$", r"\1")
     elif pa.types.is_floating(kind):
@@ -52,8 +53,7 @@ def _infer(name: str, cells: pa.ChunkedArray, decimal: str, locate: Locate) -> p
     values = _values(cells)
     if values.null_count == len(values):
         return cells
-    numbers = _with_point(values, decimal)
-    floats = _cast_or_none(numbers, pa.float64())
+    numbers, floats = _numerals(values, decimal)
     if floats is None:
         flags = _flags(cells)
         if flags is not None:
@@ -66,6 +66,35 @@ def _infer(name: str, cells: pa.ChunkedArray, decimal: str, locate: Locate) -> p
     if integers is not None:
         return integers
     return _wide_numbers(name, cells, numbers, floats, locate)
+
+
+def _numerals(
+    values: pa.ChunkedArray, decimal: str
+) -> tuple[pa.ChunkedArray, pa.ChunkedArray | None]:
+    """`values` spelled as Arrow parses them, and as floats if they all are numbers."""
+    numbers = _with_point(values, decimal)
+    floats = _cast_or_none(numbers, pa.float64())
+    if floats is None:
+        numbers = _with_point(_in_ascii(_ungrouped(values, decimal)), decimal)
+        floats = _cast_or_none(numbers, pa.float64())
+    return numbers, floats
+
+
+def _ungrouped(values: pa.ChunkedArray, decimal: str) -> pa.ChunkedArray:
+    """Only a cell with both marks, such as 1,200.5, proves which of them separates thousands."""
+    mark = rf"[{_other(decimal)}'’\x{{a0}}\x{{202f}}]"
+    whole, fraction = rf"^[-+−]?[1-9]\d?\d?({mark}\d{{3}})+", rf"[{decimal}]\d+"
+    if not _matches(values, rf"{whole}{fraction}$").any():
+        return values
+    is_grouped = pc.match_substring_regex(values, rf"{whole}({fraction})?$")
+    return pc.if_else(is_grouped, pc.replace_substring_regex(values, mark, ""), values)
+
+
+def _in_ascii(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Full-width digits and the typographic minus. Other cells are spared: NFKC makes 2² 22."""
+    is_wide = pc.match_substring_regex(values, r"^[-+－]?[\d０-９.．,]+$")
+    values = pc.if_else(is_wide, pc.utf8_normalize(values, "NFKC"), values)
+    return pc.replace_substring(values, "−", "-")
 
 
 def _wide_numbers(
@@ -99,7 +128,10 @@ def _is_mostly_words(cells: pa.ChunkedArray, decimal: str) -> bool:
         chunk.take(pa.array(range(0, len(chunk), step), pa.int64())) for chunk in cells.chunks
     ]
     values = _values(pa.chunked_array(sample, cells.type)).drop_null()
-    numeric = _matches(_with_point(values, decimal), _NUMBER) | _matches(values, _FORMATTED)
+    numbers = _with_point(values, decimal)
+    if _cast_or_none(numbers, pa.float64()) is not None:
+        return False  # Compiling the patterns for each column would dominate a wide file.
+    numeric = _matches(numbers, _NUMBER) | _matches(values, f"{_FORMATTED}|{_WITH_UNIT}")
     return bool(2 * numeric.sum() < len(values))
 
 
@@ -111,7 +143,7 @@ def _report_strays(
     row = int(strays.argmax())
     found = f"Column {name!r} has {show(values[row].as_py())} at {locate(row)}"
     as_text = f"types={{{name!r}: 'string'}}"
-    other = "," if decimal == "." else "."
+    other = _other(decimal)
     if _all_match(_with_point(values, other), _NUMBER):
         raise ValueError(
             f"{found}. Pass decimal={other!r} if {other!r} is the decimal mark, save the file "
@@ -123,8 +155,8 @@ def _report_strays(
             f"and no thousands separator (decimal= is {decimal!r}), or pass {as_text}."
         )
     warnings.warn(
-        f"{found}, so it is read as text although it is mostly numbers. Mend the cell (is it a "
-        f"row of units or totals?), or pass {as_text} if it is text.",
+        f"{found}, so it is read as text although it looks like numbers. Save it without units "
+        f"and totals, or pass {as_text} if it is text.",
         stacklevel=2,
     )
 
@@ -141,6 +173,10 @@ def _with_point(values: pa.ChunkedArray, decimal: str) -> pa.ChunkedArray:
         return values
     # Beside decimal commas a point separates thousands, so it must not parse as a fraction.
     return pc.replace_substring(pc.replace_substring(values, ".", "·"), decimal, ".")
+
+
+def _other(decimal: str) -> str:
+    return "," if decimal == "." else "."
 
 
 def _flags(cells: pa.ChunkedArray) -> pa.ChunkedArray | None:

@@ -43,13 +43,13 @@ class File:
 
     @property
     def compression(self) -> str | None:
-        return _COMPRESSIONS.get(_extension(self.path))
+        return _COMPRESSIONS.get(_extension(self.name))
 
     @property
     def format(self) -> str | None:
         """What the extension says, if it is one that we know."""
-        path = posixpath.splitext(self.path)[0] if self.compression else self.path
-        return FORMATS.get(_extension(path))
+        name = posixpath.splitext(self.name)[0] if self.compression else self.name
+        return FORMATS.get(_extension(name))
 
     def open_stream(self) -> pa.NativeFile:
         return self.filesystem.open_input_stream(self.path, compression=self.compression)

@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
-from urllib.parse import urlsplit
 
 from pyarrow import fs
 
@@ -58,14 +57,15 @@ def _locate(path: Any, filesystem: fs.FileSystem | None) -> File:
         return File(filesystem or fs.LocalFileSystem(), absolute, text)
     if url is None:
         return File(filesystem, text, text)
-    if isinstance(filesystem, fs.PyFileSystem):
-        inner = filesystem.normalize_path(text) if url[1].startswith("http") else text[url.end() :]
-    elif filesystem is not None:
-        inner = text[url.end() :]
-    else:
-        filesystem, inner = _open_url(text, url[1].lower())
-    parts = urlsplit(text)
-    return File(filesystem, inner, f"{url[0]}{parts.netloc.rpartition('@')[2]}{parts.path}")
+    scheme, rest = url[1].lower(), text[url.end() :]
+    is_web = scheme in ("http", "https")
+    # A query may hold keys. Where none can be given, a question mark is a wildcard.
+    has_query = is_web or (filesystem is None and scheme in _ARROW_SCHEMES)
+    host, slash, tail = (rest.partition("?")[0] if has_query else rest).partition("/")
+    name = f"{url[0]}{host.rpartition('@')[2]}{slash}{tail}"
+    if filesystem is None:
+        return File(*_open_url(text, scheme), name)
+    return File(filesystem, text if is_web else rest, name)
 
 
 def _open_url(url: str, scheme: str) -> tuple[fs.FileSystem, str]:

@@ -1,5 +1,6 @@
 import csv
 import io
+import re
 
 import pyarrow as pa
 import pytest
@@ -31,6 +32,9 @@ SAME_AS_CLEAN = {
     "empty rows": CLEAN.replace("\n", "\n,,\n"),
     "empty columns": CLEAN.replace("\n", ",,\n"),
     "spaces in the header": CLEAN.replace("id,texte é,", " id ,texte é ,"),
+    "thousands": CLEAN.replace("1200.25", '"1,200.25"'),
+    "typographic minus": CLEAN.replace("-3", "−3"),
+    "full-width digits": CLEAN.replace("0.5", "０．５").replace("\n2,", "\n２,"),
     "spaces after separators": SEMICOLONS.replace(";", "; "),
 }
 
@@ -118,9 +122,19 @@ def test_a_header_alone_gives_no_rows(write):
     assert columns(write("data.csv", "a,b\n")) == {"a": [], "b": []}
 
 
-def test_a_stray_word_among_numbers_warns(write):
-    with pytest.warns(UserWarning, match="'#DIV/0!' at data row 3"):
-        assert columns(write("data.csv", "x\n1\n2\n#DIV/0!\n"))["x"] == ["1", "2", "#DIV/0!"]
+@pytest.mark.parametrize(
+    "cells", [["#DIV/0!", "1", "2"], ["2²", "1", "2"], ["$5", "-$1.50"], ["5 %", "12%"], ["3 €"]]
+)
+def test_numbers_with_strays_or_units_stay_text_and_warn(write, cells):
+    with pytest.warns(UserWarning, match=re.escape(f"{cells[0]!r} at data row 1")):
+        assert columns(write("data.csv", "\n".join(["x", *cells])))["x"] == cells
+
+
+@pytest.mark.parametrize("types", [None, {"x": "float32"}])
+@pytest.mark.parametrize("mark", [".", "'", "\u202f"])
+def test_one_cell_with_both_marks_settles_thousands(write, mark, types):
+    path = write("data.csv", "k;x\na;1_200,5\nb;-15_000\nc;0,125\n".replace("_", mark))
+    assert columns(path, decimal=",", types=types)["x"] == [1200.5, -15000, 0.125]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +145,9 @@ def test_a_stray_word_among_numbers_warns(write):
         ("a,b\n1,2\n3,4,5\n6,7\n", {}, "line 3.*3 fields"),
         ('a,b\n1,"open\n2,x\n', {}, "line 2.*not closed"),
         ("a,a\nx,y\n", {}, "2 columns named 'a'"),
-        ('a,b\nx,"1,234.5"\ny,2\n', {}, "'1,234.5'.*thousands"),
+        ('a,b\nx,"1,234"\ny,2\n', {}, "'1,234'.*decimal=.*thousands"),
+        ('a,b\nx,"1,234.5"\ny,"2,5"\n', {}, "'2,5' at data row 2"),
+        ("a,b\nx,(3.75)\ny,2\n", {}, "formatted for display"),
         ("a;b\nx;1.234\ny;2,5\n", {"decimal": ","}, "'1.234'.*thousands"),
         (f"a\n0.5\n{2**53 + 1}\n", {}, "rounded"),
         ("a\n1\n300\n", {"types": {"a": "int8"}}, "'300' at data row 2.*int8"),

@@ -1,3 +1,7 @@
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
 import datasets
 import fsspec
 import pyarrow as pa
@@ -103,10 +107,25 @@ def test_fsspec_by_url_and_by_filesystem():
     memory.pipe({"/agnoload/a.csv": b"n\n1\n", "/agnoload/b.csv": b"n\n2\n"})
     try:
         assert numbers("memory://agnoload/*.csv") == [1, 2]
+        assert numbers("memory://agnoload/?.csv") == [1, 2]
         assert numbers("/agnoload", filesystem=memory) == [1, 2]
         assert numbers("memory://agnoload/b.csv", filesystem=memory) == [2]
     finally:
         memory.rm("/agnoload", recursive=True)
+
+
+def test_a_signed_web_address(write):
+    handler = partial(SimpleHTTPRequestHandler, directory=write("a.csv", "n\n7\n").parent)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        try:
+            assert numbers(f"{address}/a.csv?signature=dummy") == [7]
+            with pytest.raises(FileNotFoundError, match=r"/absent\.csv") as caught:
+                read(f"{address}/absent.csv?signature=dummy")
+            assert "dummy" not in str(caught.value)
+        finally:
+            server.shutdown()
 
 
 def test_an_arrow_filesystem(folder):

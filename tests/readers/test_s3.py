@@ -44,7 +44,7 @@ def url(endpoint, path):
     return f"s3://{KEY}:{SECRET}@{path}?scheme=http&region={REGION}&endpoint_override={endpoint}"
 
 
-@pytest.mark.parametrize("path", ["bucket/train", "s3://bucket/train/", "bucket/*/*.parquet"])
+@pytest.mark.parametrize("path", ["bucket/train", "s3://bucket/train/", "s3://bucket/*/?.parquet"])
 def test_folders_and_globs(s3, path):
     assert read(path, filesystem=s3).table["n"].to_pylist() == list(range(8))
 
