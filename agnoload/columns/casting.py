@@ -89,13 +89,22 @@ def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
     result = column.cast(kind)
     if _infinities(result) > _infinities(column) >= 0:
         raise pa.ArrowInvalid("a float overflowed")
+    before, after = _items(column), _items(result)
+    is_narrowed = is_number(before.type) and after.type == pa.bool_()
+    if is_narrowed and not after.cast(before.type).equals(before):
+        raise pa.ArrowInvalid("a number is neither 0 nor 1")
     return result
+
+
+def _items(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    while is_list(column.type):
+        column = pc.list_flatten(column)
+    return column
 
 
 def _infinities(column: pa.ChunkedArray) -> int:
     """How many of a column's numbers are infinite; -1 if it does not hold numbers."""
-    while is_list(column.type):
-        column = pc.list_flatten(column)
+    column = _items(column)
     if not pa.types.is_floating(column.type):
         return 0 if is_number(column.type) else -1
     return sum(int(np.isinf(chunk.to_numpy(zero_copy_only=False)).sum()) for chunk in column.chunks)

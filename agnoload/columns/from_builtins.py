@@ -1,6 +1,6 @@
 """Arrow arrays from Python's own values.
 
-Numbers, text and lists of them are built here: `pa.array` imports pandas where it is installed,
+Numbers, text, and lists and dicts of them are built here: `pa.array` imports pandas where it can,
 turns True into 1.0 beside a float, and turns text into bytes beside bytes.
 """
 
@@ -27,7 +27,7 @@ def from_builtins(values: list[Any]) -> pa.Array:
     kinds.discard(NoneType)
     if not kinds:
         return pa.nulls(len(values))
-    if not kinds <= {bool, int, float, str, bytes, list, tuple}:
+    if not kinds <= {bool, int, float, str, bytes, list, tuple, dict}:
         return pa.array(values)
     if len(kinds) > 1 and kinds not in ({int, float}, {list, tuple}):
         raise TypeError(f"a mix of {' and '.join(sorted(kind.__name__ for kind in kinds))}")
@@ -37,6 +37,8 @@ def from_builtins(values: list[Any]) -> pa.Array:
     if kinds <= {list, tuple}:
         items = from_builtins(list(chain.from_iterable(values)))
         return lists_of(_offsets(values), items, nulls)
+    if dict in kinds:
+        return _records(values, nulls)
     if kinds <= {str, bytes}:
         return _text(values, str in kinds, nulls)
     numbers = wrap(_numbers(values, kinds))
@@ -50,6 +52,13 @@ def lists_of(offsets: Array, items: Any, nulls: Array | None) -> pa.Array:
     if offsets[-1] > _LARGEST_OFFSET:
         return pa.LargeListArray.from_arrays(wrap(offsets), items, mask=mask)
     return pa.ListArray.from_arrays(wrap(offsets.astype(np.int32)), items, mask=mask)
+
+
+def _records(values: list[dict[str, Any]], nulls: Array | None) -> pa.Array:
+    names = list(dict.fromkeys(chain.from_iterable(values)))
+    fields = [from_builtins([value.get(name) for value in values]) for name in names]
+    kind = pa.struct([(name, field.type) for name, field in zip(names, fields, strict=True)])
+    return pa.Array.from_buffers(kind, len(values), [_valid(nulls)], children=fields)
 
 
 def _offsets(values: list[Any]) -> Array:

@@ -26,7 +26,12 @@ def instance_of(value: object, module: str, name: str) -> bool:
 
 def to_column(name: str, values: Any, locate: Locate = at_row) -> pa.ChunkedArray:
     """`values` with one entry a row. Contiguous arrays of numbers are shared, not copied."""
-    column = _convert(name, values, locate)
+    try:
+        column = _convert(name, values, locate)
+    except RecursionError:
+        raise ValueError(
+            f"Column {show(name)} is nested too deeply, from {locate(0)} on. Flatten its values."
+        ) from None
     return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
 
 

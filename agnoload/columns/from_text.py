@@ -6,6 +6,7 @@ so cells are read as text and typed here, once, over all the files.
 
 from __future__ import annotations
 
+import json
 import warnings
 
 import numpy as np
@@ -13,8 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from agnoload.columns.casting import Locate, cast, show
-from agnoload.columns.relayout import is_bytes, is_number, is_text
+from agnoload.columns.casting import Locate, cast, shifted, show
+from agnoload.columns.from_python import to_column
+from agnoload.columns.relayout import compact, is_bytes, is_list, is_number, is_text
 
 _MISSING = ["", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "Null", "None"]
 _INTEGER = r"^[-+]?\d+$"
@@ -37,6 +39,8 @@ def parse_cells(
     if is_text(stored) or is_bytes(stored):
         return cast(name, cells, kind, locate)
     values = _values(cells)
+    if is_list(kind):
+        return _lists(name, values, kind, locate)
     if is_number(kind):
         values = _numerals(values, decimal)[0]
     if pa.types.is_integer(kind):
@@ -44,6 +48,25 @@ def parse_cells(
     elif pa.types.is_floating(kind):
         values = cast(name, values, pa.float64(), locate)  # From there an overflow is noticed.
     return cast(name, values, kind, locate)
+
+
+def _lists(
+    name: str, values: pa.ChunkedArray, kind: pa.DataType, locate: Locate
+) -> pa.ChunkedArray:
+    """Cells such as `[1, 2]`, a block at a time: Python's lists take ten times the memory."""
+    chunks = []
+    for start in range(0, len(values), _SAMPLE_ROWS):
+        rows, within = [], shifted(locate, start)
+        for row, text in enumerate(values.slice(start, _SAMPLE_ROWS).to_pylist()):
+            try:
+                rows.append(None if text is None else json.loads(text))
+            except (ValueError, RecursionError):
+                raise ValueError(
+                    f"Column {name!r} has {show(text)} at {within(row)}, which is not a JSON list "
+                    "such as [1, 2]. Read it as text, and split it with map."
+                ) from None
+        chunks += cast(name, to_column(name, rows, within), kind, within).chunks
+    return compact(pa.chunked_array(chunks, kind))
 
 
 def _infer(name: str, cells: pa.ChunkedArray, decimal: str, locate: Locate) -> pa.ChunkedArray:

@@ -118,7 +118,7 @@ def _warn_of_lookalikes(name: str, classes: list[str]) -> None:
 
 
 def _given_classes(name: str, classes: Iterable[Any]) -> list[Any]:
-    if isinstance(classes, (str, bytes, set, frozenset, dict)):
+    if isinstance(classes, (str, bytes, set, frozenset, dict)) or not isinstance(classes, Iterable):
         raise TypeError(
             f"classes= for column {name!r} is a {type(classes).__name__}. "
             "Give a list: its order decides the ids."

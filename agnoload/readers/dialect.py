@@ -73,7 +73,18 @@ def find_delimiter(data: bytes, start: int, default: str, decimal: str) -> str:
         splits_the_rest = rows > 1 and set(widths[-rows:]) == {width}
         if width > 1 and (widths[0] > 1 or splits_the_rest) and (rows, splits_header) > best_fit:
             best, best_fit = delimiter, (rows, splits_header)
-    return ";" if best == decimal and not best_fit[0] else best
+    if best_fit[0]:
+        return best
+    if _is_spaced_matrix(sample(data, start, " ")):
+        return " "
+    return ";" if best == decimal else best
+
+
+def _is_spaced_matrix(records: list[Record]) -> bool:
+    """As numpy's `savetxt` writes. Spaces between anything but numbers are more likely prose."""
+    widths = {len(record.cells) for record in records}
+    is_numeric = all(_NUMBER.fullmatch(cell) for record in records for cell in record.cells)
+    return is_numeric and len(widths) == 1 and widths != {1}
 
 
 def find_header(file: str, data: bytes, records: list[Record], options: Options) -> Header:

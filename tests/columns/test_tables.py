@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from functools import reduce
 
 import datasets
 import jax.numpy as jnp
@@ -69,6 +70,8 @@ def test_contiguous_arrays_are_shared():
         ([b"a\0", None], pa.binary()),
         ([[[1], None], None, [[]]], pa.list_(pa.list_(pa.int64()))),
         ([{"a": 1}, {"a": 2}], pa.struct({"a": pa.int64()})),
+        ([[{"a": 1}, None], []], pa.list_(pa.struct({"a": pa.int64()}))),
+        ([{}, None], pa.struct([])),
         ([np.int8(1), np.int8(2)], pa.int8()),
     ],
 )
@@ -93,6 +96,7 @@ def test_masked_values_become_nulls():
         [1, "a"],
         [0.5, True],
         [[0.5], [True]],
+        [[{"a": 0.5}], [{"a": True}]],
         ["a", b"a"],
         [0.5, 2**53 + 1],
         [1, 2**64],
@@ -118,6 +122,7 @@ def test_keys_first_seen_late_are_kept():
         ({"a": np.array(1)}, TypeError, "single value"),
         ({"a": np.zeros(2, complex)}, TypeError, "complex"),
         ({"a": torch.zeros(2, dtype=torch.bfloat16)}, TypeError, "bfloat16"),
+        ({"a": reduce(lambda inner, _: [inner], range(2000), [])}, ValueError, "'a'.*deeply"),
         ({}, ValueError, "no columns"),
         ([{"a": 1}, (2,)], TypeError, "Row 1"),
         (pa.table([[1], [2]], ["a", "a"]), ValueError, "2 columns named 'a'"),

@@ -193,6 +193,7 @@ def test_fill_null(column, value, expected):
         (lambda d: d.encode("ids", [1, 2]), ValueError, "3 at row 2"),
         (lambda d: d.encode("tag", ["a", "a"]), ValueError, "2 times"),
         (lambda d: d.encode("tag", {"a", "b"}), TypeError, "order"),
+        (lambda d: d.encode("tag", 2), TypeError, "Give a list"),
         (lambda d: d.encode("tag", [1, 2]), TypeError, "classes="),
         (lambda d: d.encode("tag").encode("tag"), ValueError, "already encoded"),
         (lambda d: ArrowDataset({"y": ["a", None]}).encode("y"), ValueError, "row 1.*fill_null"),

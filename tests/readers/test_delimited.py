@@ -100,8 +100,15 @@ def test_types_are_chosen_over_all_shards(write):
     assert columns(paths) == {"x": [1, 0.5], "zip": ["123", "007"]}
 
 
-def test_a_numeric_file_needs_no_header(write):
-    assert columns(write("data.csv", "1,2.5\n3,4\n")) == {"f0": [1, 3], "f1": [2.5, 4]}
+@pytest.mark.parametrize("contents", ["1,2.5\n3,4\n", "1.0e+00 2.5e+00\n3.0e+00 4.0e+00\n"])
+def test_a_numeric_file_needs_no_header(write, contents):
+    assert columns(write("data.csv", contents)) == {"f0": [1, 3], "f1": [2.5, 4]}
+
+
+def test_lists_are_parsed_only_where_declared(write):
+    path = write("data.csv", "ids,y\n" + '"[1, 2]",0\n[],1\n,2\n' * 1000)
+    assert columns(path)["ids"] == ["[1, 2]", "[]", ""] * 1000
+    assert columns(path, types={"ids": pa.list_(pa.int8())})["ids"] == [[1, 2], [], None] * 1000
 
 
 @pytest.mark.parametrize("first", ["0,1", "2023,2024"])
@@ -151,6 +158,8 @@ def test_one_cell_with_both_marks_settles_thousands(write, mark, types):
         ("a;b\nx;1.234\ny;2,5\n", {"decimal": ","}, "'1.234'.*thousands"),
         (f"a\n0.5\n{2**53 + 1}\n", {}, "rounded"),
         ("a\n1\n300\n", {"types": {"a": "int8"}}, "'300' at data row 2.*int8"),
+        ("a\n[1]\n[1 2]\n", {"types": {"a": pa.list_(pa.int8())}}, "data row 2.*JSON list"),
+        ("a\n[1]\n[2]\n", {"types": {"a": pa.list_(pa.bool_())}}, "data row 2.*bool"),
         ("a\n1\n1e39\n", {"types": {"a": "float32"}}, "data row 2"),
         ("a,b\nx,y\n".encode("utf-16-le"), {}, "encoding="),
     ],
