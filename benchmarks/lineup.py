@@ -84,6 +84,7 @@ _PARQUET = Race(
     text.StreamedText,
     rows=200_000,
     batch_size=64,
+    whole_epochs=True,
     contenders=[
         Contender("agnoload", "ours:from_files", "lengths", {"stream": True}),
         Contender("huggingface", "huggingface:streamed", "lengths"),
@@ -153,6 +154,7 @@ _MAIN = [
         rows=1536,
         batch_size=32,
         turns=5,
+        whole_epochs=True,
         contenders=[
             *_python_contenders(["thread", "process"], _WORKER_COUNTS),
             _GRAIN_DEFAULTS,
@@ -166,6 +168,7 @@ _MAIN = [
         rows=3072,
         batch_size=32,
         turns=5,
+        whole_epochs=True,
         contenders=_python_contenders(["process"], _WORKER_COUNTS),
     ),
     Race(

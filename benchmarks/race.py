@@ -1,6 +1,7 @@
 """Runs the contenders of one workload in turns, so that all meet the same noise."""
 
 import contextlib
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Race:
     contenders: Sequence[Contender]
     backend: str = "numpy"
     turns: int = 3
+    whole_epochs: bool = False  # Where a part of one would mostly show the depth of read-ahead.
 
     def sized(self, settings: Settings) -> Workload:
         rows = settings.size(self.rows)
@@ -88,6 +90,7 @@ class _Lane:
 def run_race(race: Race, libraries: Sequence[str], settings: Settings) -> dict[str, Any]:
     work = race.sized(settings)
     contenders = [each for each in race.contenders if each.library in libraries]
+    cap = math.inf if race.whole_epochs else settings.cap_seconds
     work.prepare()
     with contextlib.ExitStack() as stack:
         lanes = [
@@ -95,7 +98,7 @@ def run_race(race: Race, libraries: Sequence[str], settings: Settings) -> dict[s
         ]
         for lane in lanes:
             stack.callback(lane.child.dismiss)
-            lane.child.send("benchmarks.runner:Runner", work, lane.contender, settings.cap_seconds)
+            lane.child.send("benchmarks.runner:Runner", work, lane.contender, cap)
         turns = [_Lane.take_turn] * settings.repeats(race.turns)
         for number, step in enumerate([_Lane.wait_until_loaded, _Lane.start, *turns]):
             for lane in reversed(lanes) if number % 2 == 0 else lanes:

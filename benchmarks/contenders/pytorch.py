@@ -1,6 +1,7 @@
 """`torch.utils.data.DataLoader`: as tutorials use it, and at its fastest."""
 
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ def _to_numpy(loader: DataLoader, keys: Sequence[str]) -> Epochs:
 
 
 def _workers(count: int) -> dict[str, Any]:
+    # More workers than cores is one of the set-ups tried.
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     return {"num_workers": count, "persistent_workers": count > 0}
 
 
