@@ -1,0 +1,61 @@
+"""A data loader on Arrow tables and numpy whose batches are numpy, JAX or torch arrays."""
+
+from agnoload.backends.base import Backend, NumpyBackend
+from agnoload.backends.to_jax import JaxBackend
+from agnoload.backends.to_torch import TorchBackend
+from agnoload.collate.collators import PadCollator, default_collate
+from agnoload.collate.tokens import MaskTokens, NextToken
+from agnoload.datasets.arrays import ArrayDataset
+from agnoload.datasets.arrow import ArrowDataset
+from agnoload.datasets.base import Dataset, IterableDataset
+from agnoload.datasets.mixing import mix
+from agnoload.datasets.packed import pack
+from agnoload.datasets.split import random_split
+from agnoload.datasets.views import ConcatDataset, Subset
+from agnoload.loader import DataLoader
+from agnoload.plan.buckets import Buckets
+from agnoload.plan.samplers import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+from agnoload.readers.read import read
+from agnoload.workers.info import get_worker_info
+
+__version__ = "0.1.0"
+
+TensorDataset = ArrayDataset
+
+__all__ = [
+    "ArrayDataset",
+    "ArrowDataset",
+    "Backend",
+    "BatchSampler",
+    "Buckets",
+    "ConcatDataset",
+    "DataLoader",
+    "Dataset",
+    "DistributedSampler",
+    "IterableDataset",
+    "JaxBackend",
+    "MaskTokens",
+    "NextToken",
+    "NumpyBackend",
+    "PadCollator",
+    "RandomSampler",
+    "SequentialSampler",
+    "Subset",
+    "SubsetRandomSampler",
+    "TensorDataset",
+    "TorchBackend",
+    "WeightedRandomSampler",
+    "default_collate",
+    "get_worker_info",
+    "mix",
+    "pack",
+    "random_split",
+    "read",
+]

@@ -1,6 +1,7 @@
 """Delivery as torch tensors."""
 
 import functools
+import sys
 from collections.abc import Hashable
 from typing import Any
 
@@ -100,7 +101,7 @@ def _as_tensor(array: Array) -> Any:
 
 
 def can_pin() -> bool:
-    return bool(_torch().accelerator.is_available())
+    return "torch" in sys.modules and bool(_torch().accelerator.is_available())
 
 
 def pin(batch: Any) -> Any:

@@ -37,7 +37,9 @@ class Collation:
     ) -> None:
         self.padding, self.bounds = padding, bounds
         self._ids, self._planned, self._planned_only = ids, planned or {}, planned_only
+        self._edges = np.array(bounds if padding else ())
         self.padded: list[Path] = []
+        self.unbounded: list[Path] = []
         self.seen: list[Path] = []
         # For each batch: its width on every ragged axis; its real and its padded size.
         self.widths: list[list[int]] = []
@@ -51,9 +53,9 @@ class Collation:
 
     def pad(self, path: Path, rows: Rows) -> Field:
         """For each batch, the padded values and the mask."""
-        padding, bounds = self.padding, np.array(self.bounds)
+        padding, bounds = self.padding, self._edges
         assert padding is not None
-        rows, widths = self._fit(padding, path, rows, bounds)
+        rows, widths = self.fit(path, rows)
         dtype, item_shape = fill.item_type(rows)
         blank = blank_of(padding.value_of(path), dtype, label(path))
         masked = padding.mask_name(path) is not None
@@ -77,8 +79,10 @@ class Collation:
         masks = [mask.astype(padding.mask_dtype, copy=False) for _, mask in filled]
         return [values for values, _ in filled], masks if masked else None
 
-    def _fit(self, padding: Padding, path: Path, rows: Rows, bounds: Array) -> tuple[Rows, Array]:
+    def fit(self, path: Path, rows: Rows) -> tuple[Rows, Array]:
         """The rows, truncated if that is asked for, and each batch's width on each ragged axis."""
+        padding, bounds = self.padding, self._edges
+        assert padding is not None
         planned, limit = self._planned.get(path), padding.length_of(path)
         shares_bucket = path in padding.bucketed
         if planned is None and None in self._planned and padding.follows_bucket(path):
@@ -96,7 +100,9 @@ class Collation:
             found = extents(rows)
         longest = _by_batch(np.maximum, found, bounds)
         known = 0 if planned is None else planned.shape[1]
-        if self._planned_only and known < found.shape[1]:
+        if known < found.shape[1]:
+            self.unbounded.append(path)
+        if self._planned_only and self.unbounded:
             raise ValueError(
                 f"{label(path)} would be padded to the longest row on each host, so the hosts' "
                 "shapes would differ. Give it a length, or leave it out of PadCollator's columns."

@@ -98,9 +98,9 @@ def overrides_getitem(dataset: Any, base: Any) -> bool:
     return type(dataset).__getitem__ is not base.__getitem__
 
 
-def fetch_samples(dataset: Any, indices: Sequence[Any]) -> list[Any]:
+def fetch_samples(dataset: Any, indices: Sequence[Any], one_by_one: bool = False) -> list[Any]:
     """The samples at `indices`. An error gets a note that names the row."""
-    if getattr(dataset, "__getitems__", None):
+    if not one_by_one and getattr(dataset, "__getitems__", None):
         try:
             samples: list[Any] = dataset.__getitems__(indices)
         except Exception as error:

@@ -1,0 +1,184 @@
+"""`DataLoader`: wires a dataset, a plan, a collator, workers and a backend together."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, Self
+
+import numpy as np
+
+from agnoload.backends.base import Backend
+from agnoload.collate.collators import default_collate
+from agnoload.datasets.kinds import is_iterable
+from agnoload.pipeline.cursor import Cursor
+from agnoload.pipeline.feed import Feed
+from agnoload.pipeline.iterated import IteratedFeed
+from agnoload.pipeline.planned import PlannedFeed
+from agnoload.pipeline.sampled import SampledFeed
+from agnoload.pipeline.settings import Settings, check_settings
+from agnoload.pipeline.specs import check_up_front, list_specs
+from agnoload.pipeline.stats import Stats
+from agnoload.plan import arguments
+from agnoload.plan.buckets import Buckets
+from agnoload.plan.samplers import BatchSampler
+
+_Transform = Callable[[Any, np.random.Generator], Any]
+
+
+def _make_feed(settings: Settings) -> Feed:
+    if is_iterable(settings.dataset):
+        return IteratedFeed(settings)
+    feed = PlannedFeed(settings) if settings.sampling.is_planned else SampledFeed(settings)
+    check_up_front(feed)
+    return feed
+
+
+class DataLoader:
+    """Batches of a dataset, as numpy, JAX or torch arrays. Each `for` loop runs the next epoch.
+
+    >>> [batch["x"].tolist() for batch in DataLoader({"x": [1, 2, 3]}, batch_size=2)]
+    [[1, 2], [3]]
+
+    The arguments up to `in_order` mean what they do in PyTorch.
+
+    Args:
+        dataset: An agnoload dataset, a table or dict of columns, any object with `__len__` and
+            `__getitem__`, or an iterable of samples or of Arrow batches.
+        backend: `"numpy"`, `"jax"`, `"torch"` or a `Backend`. Default: the collator's.
+        seed: Fixes the order and the transforms' draws. `None` draws one and keeps it in the state.
+        pad_last: Fills short batches with copies of a row, and gives every batch a bool `valid`.
+        buckets: Batches rows of like length, in a bounded number of shapes.
+        shard: `(index, count)`: this host's part of each batch. `batch_size` is then global.
+        transform: `fn(batch, rng)`, or a list of them, applied to the collated numpy batch.
+        worker_type: `"thread"` or `"process"`. Default: threads for columnar datasets.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], Any] | None = None,
+        multiprocessing_context: Any = None,
+        generator: Any = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        in_order: bool = True,
+        backend: str | Backend | None = None,
+        seed: int | None = None,
+        pad_last: bool = False,
+        buckets: Buckets | None = None,
+        shard: tuple[int, int] | None = None,
+        transform: _Transform | Sequence[_Transform] | None = None,
+        worker_type: str | None = None,
+    ) -> None:
+        self._given = SimpleNamespace(**{k: v for k, v in locals().items() if k != "self"})
+        self._settings = check_settings(self._given)
+        self._cursor = Cursor(partial(_make_feed, self._settings))
+
+    def __iter__(self) -> Iterator[Any]:
+        """Runs the next epoch or, after `load_state_dict`, the rest of the saved one."""
+        return self._cursor.start()
+
+    def __len__(self) -> int:
+        """The number of batches in the whole of epoch `epoch`."""
+        return self._cursor.feed.steps(self._cursor.position(look_ahead=False))
+
+    def __bool__(self) -> bool:
+        try:
+            return len(self) > 0
+        except TypeError:
+            return True
+
+    def peek(self) -> Any:
+        """The next batch, without moving: for initialising a model."""
+        return self._cursor.peek()
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the state points at."""
+        return self._cursor.position().epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Goes to the start of `epoch`; but naming the epoch just restored keeps its position."""
+        self._cursor.set_epoch(epoch)
+
+    def repeat(self, epochs: int | None = None) -> Iterator[Any]:
+        """One iterator over the next `epochs` epochs, or over all of them."""
+        return self._cursor.repeat(arguments.optional_integer("epochs", epochs, 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the batches delivered so far end, as a small dict of ints, equal on all hosts."""
+        return self._cursor.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Goes to a saved position. Another seed, other options or other data raise ValueError."""
+        self._cursor.load_state_dict(state_dict)
+
+    def specs(self) -> list[Any]:
+        """Each shape that a batch can have, with leaves that have `.shape` and `.dtype`."""
+        return list_specs(self._cursor.feed, self._cursor.position(look_ahead=False), self.peek)
+
+    @property
+    def stats(self) -> Stats:
+        """`batches`, `rows`, `wait_seconds`, `wait_share`, `padding_share`, `distinct_shapes`."""
+        return self._cursor.stats
+
+    def close(self) -> None:
+        """Stops all workers. Iterating again starts new ones."""
+        self._cursor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_cursor": self._cursor.position().unstarted()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._cursor = Cursor(partial(_make_feed, self._settings), state["_cursor"])
+
+    # What code written for PyTorch reads from a loader.
+
+    @property
+    def dataset(self) -> Any:
+        return self._settings.dataset
+
+    @property
+    def sampler(self) -> Any:
+        return self._settings.sampling.sampler
+
+    @property
+    def batch_sampler(self) -> Any:
+        if self._given.batch_sampler is not None or self.batch_size is None:
+            return self._given.batch_sampler
+        return BatchSampler(self.sampler, self.batch_size, self.drop_last)
+
+    @property
+    def batch_size(self) -> int | None:
+        sampling = self._settings.sampling
+        is_given = sampling.is_batched and self._given.batch_sampler is None
+        return sampling.batching.size if is_given else None
+
+    @property
+    def drop_last(self) -> bool:
+        return bool(self._given.drop_last)
+
+    @property
+    def num_workers(self) -> int:
+        return self._settings.workers.count
+
+    @property
+    def collate_fn(self) -> Any:
+        return self._given.collate_fn or default_collate

@@ -1,0 +1,115 @@
+"""What runs in a worker process."""
+
+import atexit
+import faulthandler
+import os
+import queue
+import random
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from agnoload.workers import wire
+from agnoload.workers.info import WorkerInfo, set_process_info
+from agnoload.workers.pool import Death, Job, Started
+from agnoload.workers.serving import info_for, serve
+
+# On this signal a worker writes its stack to the file that it was given.
+STACK_SIGNAL = getattr(signal, "SIGUSR2", 0)
+# How long a worker whose parent is done with it, or dead, has to end by itself.
+GRACE_SECONDS = 0.5
+
+
+@dataclass
+class Start:
+    worker: int
+    count: int
+    jax_x64: bool | None
+    parcel: Any
+
+
+def main(channel: socket.socket, inherited: Job | None = None) -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which stops us.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    channel.setblocking(True)
+    channel.set_inheritable(False)
+    _, files, _, _ = socket.recv_fds(channel, 1, 2)
+    if files:
+        faulthandler.register(STACK_SIGNAL, files[0], all_threads=False)
+        inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
+        messages = (wire.decode(parts) for parts in iter(inbox.get, None))
+        _work(channel, messages, inherited, files[-1])
+    if inherited is None:
+        atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        if stream is not None:
+            stream.flush()
+    os._exit(0)  # Tearing down torch or JAX would take longer than all the rest.
+
+
+def _listen(channel: socket.socket, inbox: queue.SimpleQueue[Any]) -> None:
+    """Reads on a thread of its own, so that a worker that hangs still ends with its parent."""
+    try:
+        while True:
+            inbox.put(wire.receive(channel))
+    except EOFError:
+        inbox.put(None)
+        time.sleep(GRACE_SECONDS)
+        os._exit(0)
+
+
+def _work(channel: socket.socket, messages: Iterator[Any], job: Job | None, nameless: int) -> None:
+    def reply(answer: Any) -> None:
+        try:
+            parts = wire.encode(answer)
+        except Exception as error:
+            error.add_note(
+                "While pickling a batch for the main process. Return arrays and plain "
+                "containers, or pass worker_type='thread'."
+            )
+            raise
+        wire.send(channel, parts)
+
+    try:
+        start: Start = next(messages)
+        try:
+            _keep_jax_off_devices(start.jax_x64, is_forked=job is not None)
+            job = job or start.parcel.open(nameless)
+        except Exception as error:
+            error.add_note("While unpickling the dataset in a worker process.")
+            return reply(Death.of(error, start.worker))
+        _become_worker(info_for(job, start.worker, start.count))
+        reply(Started())
+        worker = start.worker
+        del start
+        serve(job, worker, messages, reply)
+    except (StopIteration, OSError):  # The parent is gone.
+        return None
+
+
+def _keep_jax_off_devices(x64: bool | None, is_forked: bool) -> None:
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    if x64 is not None:
+        os.environ["JAX_ENABLE_X64"] = str(int(x64))
+    if "jax" in sys.modules and not is_forked:
+        sys.modules["jax"].config.update("jax_platforms", "cpu")
+        sys.modules["jax"].config.update("jax_enable_x64", bool(x64))
+
+
+def _become_worker(info: WorkerInfo) -> None:
+    seed = info._facts["seed"]
+    set_process_info(info)
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+        torch.manual_seed(seed)
+        torch.utils.data._utils.worker._worker_info = info

@@ -1,0 +1,124 @@
+"""Workers that each answer their own tasks in turn, and a map over them."""
+
+import queue
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from agnoload.workers.failures import Failure
+
+
+@dataclass
+class Job:
+    """`handle` answers tasks. `dataset` is what it reads, for `get_worker_info` to show."""
+
+    handle: Callable[[Any], Any]
+    dataset: Any
+    init: Callable[[int], Any] | None
+    seed: int
+
+
+class Death(Failure):
+    """No further answer will come from that worker, so it does not wait for its turn."""
+
+
+class Started:
+    """A process has its job, and is about to run the user's code."""
+
+
+class Pool(ABC):
+    def __init__(self, count: int, timeout: float) -> None:
+        self.count, self._timeout = count, timeout
+        self.closed = False
+        self._arrivals: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+        self._answers: list[deque[Any]] = [deque() for _ in range(count)]
+        self._asked: list[deque[Any]] = [deque() for _ in range(count)]
+        self._unwanted = [0] * count
+        self._is_stuck = False
+        # Workers that are still importing, which is not what `timeout` is about.
+        self._starting = 0
+
+    @abstractmethod
+    def _send(self, worker: int, task: Any) -> None: ...
+
+    @abstractmethod
+    def _stop(self) -> None: ...
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._stop()
+
+    def ask(self, worker: int, task: Any) -> None:
+        self._asked[worker].append(task)
+        self._send(worker, task)
+
+    def forget(self) -> None:
+        """Discards the answers to all tasks so far, so that the pool can be used again."""
+        for worker, asked in enumerate(self._asked):
+            self._unwanted[worker] += len(asked) - len(self._answers[worker])
+            asked.clear()
+            self._answers[worker].clear()
+
+    def answer(self, worker: int | None) -> tuple[int, Any]:
+        """The next answer of `worker`, or of whichever has one first."""
+        candidates = range(self.count) if worker is None else [worker]
+        deadline = time.monotonic() + self._timeout
+        while not (ready := [each for each in candidates if self._answers[each]]):
+            try:
+                is_timed = self._timeout and not self._starting
+                wait = max(deadline - time.monotonic(), 0) if is_timed else None
+                sender, answer = self._arrivals.get(timeout=wait)
+            except queue.Empty:
+                raise self._fail(self._overdue(candidates)) from None
+            if isinstance(answer, Started):
+                self._starting -= 1
+                deadline = time.monotonic() + self._timeout
+            elif isinstance(answer, Death):
+                raise self._fail(answer, list(self._asked[sender])[len(self._answers[sender]) :])
+            elif self._unwanted[sender]:
+                self._unwanted[sender] -= 1
+            else:
+                self._answers[sender].append(answer)
+        answer = self._answers[ready[0]].popleft()
+        if isinstance(answer, Failure):
+            raise self._fail(answer, self._asked[ready[0]])
+        self._asked[ready[0]].popleft()
+        return ready[0], answer
+
+    def _overdue(self, candidates: Iterable[int]) -> Failure:
+        self._is_stuck = True
+        worker = next(each for each in candidates if self._asked[each])
+        return Failure(
+            f"DataLoader timed out after {self._timeout} seconds, waiting for worker {worker} to "
+            f"load {self._asked[worker][0]}. Mend what hangs, or raise timeout."
+            f"{self._whereabouts(worker)}"
+        )
+
+    def _whereabouts(self, worker: int) -> str:
+        return ""
+
+    def _fail(self, failure: Failure, tasks: Iterable[Any] = ()) -> BaseException:
+        for task in islice(tasks, 1):
+            failure.message += f"\nThe worker was loading {task}."
+        self.close()
+        return failure.as_error()
+
+
+def mapped(pool: Pool, tasks: Iterator[Any], depth: int, in_order: bool) -> Iterator[Any]:
+    """The answer to each task, with at most `depth` tasks a worker under way."""
+    turns: deque[int] = deque()
+    for turn, task in enumerate(islice(tasks, depth * pool.count)):
+        pool.ask(turn % pool.count, task)
+        turns.append(turn % pool.count)
+    while turns:
+        worker, answer = pool.answer(turns[0] if in_order else None)
+        turns.remove(worker)
+        for task in islice(tasks, 1):
+            pool.ask(worker, task)
+            turns.append(worker)
+        yield answer

@@ -1,0 +1,153 @@
+"""Workers as processes: fresh interpreters, unless a multiprocessing context says otherwise."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from typing import Any
+
+from agnoload.workers import child, wire
+from agnoload.workers.failures import Failure
+from agnoload.workers.pool import Death, Job, Pool
+from agnoload.workers.sharing import pack_job
+
+# It does not import the user's script, which so needs no `if __name__ == "__main__"`.
+_BOOT = (
+    "import signal, socket, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); "
+    "_, fd, *sys.path[:] = sys.argv; del sys.argv[1:]; "
+    "from agnoload.workers.child import main; main(socket.socket(fileno=int(fd)))"
+)
+# Each worker is one of many, so its libraries should not each start a thread a core.
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+_parent_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_parent_ends() -> None:
+    """A worker sees its parent die by its socket closing, so no fork may keep that open."""
+    for channel in list(_parent_ends):
+        channel.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_parent_ends)
+
+
+class _Interpreter(subprocess.Popen[bytes]):
+    """A fresh Python, with the part of `multiprocessing.Process` that the pool uses."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        command = [sys.executable, "-c", _BOOT, str(channel.fileno()), *map(str, sys.path)]
+        environment = _ONE_THREAD | dict(os.environ)
+        super().__init__(
+            command, stdin=subprocess.DEVNULL, pass_fds=[channel.fileno()], env=environment
+        )
+
+    def join(self, timeout: float | None = None) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.wait(timeout)
+
+    @property
+    def exitcode(self) -> int | None:
+        return self.poll()
+
+
+class ProcessPool(Pool):
+    def __init__(self, job: Job, count: int, timeout: float, context: Any) -> None:
+        super().__init__(count, timeout)
+        self._owner, self._starting = os.getpid(), count
+        self._processes: list[Any] = []
+        self._channels: list[socket.socket] = []
+        self._readers: list[threading.Thread] = []
+        is_forked = context is not None and context.get_start_method() == "fork"
+        parcel, nameless = pack_job(None if is_forked else job)
+        self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
+        x64 = sys.modules["jax"].config.jax_enable_x64 if "jax" in sys.modules else None
+        try:
+            with nameless:
+                for _ in range(count):
+                    self._launch(context, job if is_forked else None, nameless.fileno())
+            for worker in range(count):
+                name = f"agnoload-reader-{worker}"
+                reader = threading.Thread(target=self._read, args=[worker], name=name, daemon=True)
+                self._readers.append(reader)
+                reader.start()
+                self._send(worker, child.Start(worker, count, x64, parcel))
+        except BaseException:
+            self.close()
+            raise
+
+    def _launch(self, context: Any, inherited: Job | None, nameless: int) -> None:
+        ours, theirs = socket.socketpair()
+        ours.setblocking(True)
+        _parent_ends.add(ours)
+        self._channels.append(ours)
+        with theirs:
+            socket.send_fds(ours, [b"."], [self._stacks.fileno(), nameless])
+            if context is None:
+                self._processes.append(_Interpreter(theirs))
+            else:
+                process = context.Process(target=child.main, args=(theirs, inherited), daemon=True)
+                process.start()
+                self._processes.append(process)
+
+    def _send(self, worker: int, task: Any) -> None:
+        parts = wire.encode(task)
+        with contextlib.suppress(OSError):  # Its reader reports a worker that has died.
+            wire.send(self._channels[worker], parts)
+
+    def _read(self, worker: int) -> None:
+        while True:
+            try:
+                answer = wire.decode(wire.receive(self._channels[worker]))
+            except EOFError:
+                break
+            except Exception as error:
+                error.add_note("While unpickling a batch in the main process.")
+                answer = Failure.of(error, worker)
+            self._arrivals.put((worker, answer))
+            del answer
+        if not self.closed:
+            self._arrivals.put((worker, Death(self._obituary(worker))))
+
+    def _obituary(self, worker: int) -> str:
+        process = self._processes[worker]
+        process.join(child.GRACE_SECONDS)
+        code = process.exitcode
+        how = f"exited unexpectedly with code {code}"
+        if code is not None and code < 0:
+            how = f"exited unexpectedly, killed by signal {-code} ({signal.strsignal(-code)})"
+        return (
+            f"DataLoader worker {worker} (pid {process.pid}) {how}. If memory ran out, use fewer "
+            "workers; num_workers=0 shows a crash where it happens."
+        )
+
+    def _whereabouts(self, worker: int) -> str:
+        os.kill(self._processes[worker].pid, child.STACK_SIGNAL)
+        time.sleep(0.1)
+        self._stacks.seek(0)
+        return f"\n{self._stacks.read().decode(errors='replace')}".rstrip()
+
+    def _stop(self) -> None:
+        if os.getpid() != self._owner:
+            return
+        for channel in self._channels:
+            with contextlib.suppress(OSError):
+                channel.shutdown(socket.SHUT_RDWR)
+        deadline = time.monotonic() + child.GRACE_SECONDS
+        for process in self._processes:
+            process.join(max(deadline - time.monotonic(), 0))
+            process.kill()
+            process.join()
+        for reader in self._readers:
+            if reader is not threading.current_thread():
+                reader.join()
+        for closable in (*self._channels, self._stacks):
+            closable.close()
+        self._processes.clear()
