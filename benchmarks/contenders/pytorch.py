@@ -13,6 +13,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.contenders import Epochs
 from benchmarks.workloads.base import Batch, Workload
 
+# As in its workers. Stacking on several threads is many times slower when a core is busy.
+torch.set_num_threads(1)
+
 
 def _to_numpy(loader: DataLoader, keys: Sequence[str]) -> Epochs:
     return lambda _: (
