@@ -100,7 +100,7 @@ def test_a_sample_is_called_one(inspect, monkeypatch):
     ("columns", "keys"),
     [
         (MIXED, "ids ids_mask label score"),
-        ({"text": ["é" * (20 + n) for n in LENGTHS], "y": [1] * 100}, "text text_mask y"),
+        ({"text": ["é" * n for n in range(100)], "y": [1] * 100}, "text text_mask y"),
         ({"text": ["same"] * 3}, "text text_mask"),
         ({"a": IDS, "b": [[1] * (n % 7) for n in range(100)]}, "a a_mask b b_mask"),
         ({"ids": IDS, "ids_mask": IDS, "valid": LENGTHS, "tags": [["x"]] * 100}, "ids ids_mask"),
