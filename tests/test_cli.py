@@ -189,3 +189,11 @@ def test_the_module_runs_on_an_ascii_terminal_and_passes_on_warnings(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, env=environment, check=True)
     assert r"\xe9" in result.stdout
     assert result.stderr.startswith(r"agnoload: warning: Column '\xe9' has 'x'")
+
+
+def test_views_as_polars_writes_them(capsys):
+    table = pa.table({"text": pa.array(["a", "b" * 50] * 5, pa.string_view())})
+    with pa.ipc.new_file("data.arrow", table.schema) as writer:
+        writer.write_table(table)
+    assert main(["inspect", "data.arrow"]) == 0
+    assert "max 50" in capsys.readouterr().out

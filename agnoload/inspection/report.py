@@ -63,7 +63,7 @@ def inspect_files(paths: Sequence[str], options: Mapping[str, Any], measured: st
         for table in tables:
             for survey in surveys:
                 survey.add(table.column(survey.name))
-            size += table.nbytes
+            size += table.get_total_buffer_size()  # Older pyarrow has no `nbytes` for views.
             advance(len(table))
     lengths = _lengths(surveys, measured)
     if can_stream and size > _STREAM_BYTES:
