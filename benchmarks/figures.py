@@ -93,8 +93,8 @@ def _python_dataset(race: str, title: str) -> dict[str, Figure]:
     }
 
 
-def _soak(kind: str) -> dict[str, Figure]:
-    probe, title = f"soak-{kind}", f"A million batches on worker {kind}"
+def _soak(kind: str, batches: str) -> dict[str, Figure]:
+    probe, title = f"soak-{kind}", f"{batches} batches on worker {kind}"
     gained = _from(probe, lambda *more: sum(max(0, n) for n in more), *_HANDLES)
     return {
         f"{probe}-memory": _at_most(
@@ -163,8 +163,8 @@ _WORKERS = {
         _SHARE,
         0.5,
     ),
-    **_soak("threads"),
-    **_soak("processes"),
+    **_soak("threads", "A million"),
+    **_soak("processes", "100,000"),
 }
 _LENGTHS = {
     "padding-longest": Figure(

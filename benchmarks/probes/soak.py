@@ -1,5 +1,6 @@
 """Whether a long run with workers leaks memory, threads or file descriptors."""
 
+import importlib.util
 import itertools
 import os
 from typing import Any
@@ -24,6 +25,8 @@ def _held() -> tuple[float, int, int]:
 
 
 def _soak(data: Any, **options: Any) -> dict[str, Any]:
+    # Left to itself, agnoload would load numba part of the way in, which would pass for a leak.
+    os.environ["AGNOLOAD_KERNELS"] = "numba" if importlib.util.find_spec("numba") else "numpy"
     readings, batches = [], 0
     with al.DataLoader(data, _BATCH, True, num_workers=CORES, seed=0, **options) as loader:
         for _ in range(_EPOCHS):
@@ -43,14 +46,17 @@ def _soak(data: Any, **options: Any) -> dict[str, Any]:
     }
 
 
-def _rows(settings: Settings) -> int:
-    return settings.size(1_000_000) // _EPOCHS * _BATCH
+def _rows(batches: int) -> int:
+    return batches // _EPOCHS * _BATCH
 
 
 def threads(settings: Settings) -> dict[str, Any]:
     """The workers start afresh for each epoch."""
-    return _soak(DenseRows(settings.scratch, _rows(settings), _BATCH).arrays, worker_type="thread")
+    work = DenseRows(settings.scratch, _rows(settings.size(1_000_000)), _BATCH)
+    return _soak(work.arrays, worker_type="thread")
 
 
 def processes(settings: Settings) -> dict[str, Any]:
-    return _soak(Floats(_rows(settings)), worker_type="process", persistent_workers=True)
+    """Fewer batches than on threads, since a million round trips would take minutes."""
+    data = Floats(_rows(settings.size(100_000)))
+    return _soak(data, worker_type="process", persistent_workers=True)

@@ -1,6 +1,5 @@
 """A whole training run on Banking77, compilation included: buckets against padding to longest."""
 
-import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,34 +13,31 @@ from benchmarks.workloads.base import Batch
 
 _BATCH = 64
 _EPOCHS = 5
-_Loaders = Callable[[corpora.Labelled, int], Iterable[Any]]
+_SEED = 0
+_Loaders = Callable[[corpora.Labelled], Iterable[Any]]
 
 
 def banking77(settings: Settings) -> dict[str, Any]:
     """Each run has a process of its own, so that none finds a shape already compiled."""
     data = corpora.banking77(settings.banking77, settings.size(10_003))
-    runs: dict[str, list[dict[str, float]]] = {"agnoload": [], "pytorch": []}
-    for seed in range(settings.repeats(2)):
-        for library, done in runs.items():
-            done.append(in_fresh_process(f"{__name__}:run", library, data, seed))
-    return {"epochs": _EPOCHS, "test_rows": len(data.test.labels)} | {
-        f"{library}_{key}": statistics.median(each[key] for each in done)
-        for library, done in runs.items()
-        for key in done[0]
-    }
+    found = {"epochs": _EPOCHS, "test_rows": len(data.test.labels)}
+    for library in ("agnoload", "pytorch"):
+        measured = in_fresh_process(f"{__name__}:run", library, data)
+        found |= {f"{library}_{key}": value for key, value in measured.items()}
+    return found
 
 
-def run(library: str, data: corpora.Classification, seed: int) -> dict[str, float]:
+def run(library: str, data: corpora.Classification) -> dict[str, float]:
     from benchmarks.probes.classifier import Classifier
 
     load = _agnoload() if library == "agnoload" else _pytorch()
-    model = Classifier(data.words, data.classes, seed)
+    model = Classifier(data.words, data.classes, _SEED)
     start = time.perf_counter()
-    loader = load(data.train, seed)
+    loader = load(data.train)
     for _ in range(_EPOCHS):
         for batch in loader:
             model.learn(batch)
-    right = sum(model.count_right(batch) for batch in load(data.test, seed))
+    right = sum(model.count_right(batch) for batch in load(data.test))
     return {
         "run_s": time.perf_counter() - start,
         "accuracy": right / len(data.test.labels),
@@ -52,11 +48,11 @@ def run(library: str, data: corpora.Classification, seed: int) -> dict[str, floa
 def _agnoload() -> _Loaders:
     import agnoload as al
 
-    def load(rows: corpora.Labelled, seed: int) -> Iterable[Any]:
+    def load(rows: corpora.Labelled) -> Iterable[Any]:
         columns = {"ids": rows.ids, "label": rows.labels}
         buckets = al.Buckets("ids", 4)
         return al.DataLoader(
-            columns, _BATCH, True, seed=seed, buckets=buckets, pad_last=True, backend="jax"
+            columns, _BATCH, True, seed=_SEED, buckets=buckets, pad_last=True, backend="jax"
         )
 
     return load
@@ -65,9 +61,9 @@ def _agnoload() -> _Loaders:
 def _pytorch() -> _Loaders:
     import torch
 
-    def load(rows: corpora.Labelled, seed: int) -> Iterable[Any]:
+    def load(rows: corpora.Labelled) -> Iterable[Any]:
         samples = list(zip(rows.ids, rows.labels, strict=True))
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator().manual_seed(_SEED)
         return torch.utils.data.DataLoader(
             samples, _BATCH, True, collate_fn=_pad_to_longest, generator=generator
         )
