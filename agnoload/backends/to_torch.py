@@ -23,9 +23,7 @@ def _torch() -> Any:
     try:
         import torch
     except ImportError as error:
-        raise MissingTorch(
-            "The torch backend needs PyTorch: pip install 'agnoload[torch]'."
-        ) from error
+        raise MissingTorch("The torch backend needs PyTorch: pip install torch.") from error
     return torch
 
 

@@ -64,7 +64,12 @@ def _join_tiny(chunks: list[pa.Array]) -> list[pa.Array]:
 
 
 def _is_tiny(chunk: pa.Array) -> bool:
-    return bool(len(chunk) < _TINY_CHUNK_ROWS and chunk.nbytes < _TINY_CHUNK_BYTES)
+    if len(chunk) >= _TINY_CHUNK_ROWS:
+        return False
+    try:
+        return bool(chunk.nbytes < _TINY_CHUNK_BYTES)
+    except pa.ArrowException:  # Before pyarrow 24, views have no size.
+        return False
 
 
 def _build(chunks: list[pa.Array], place: _Place) -> Column:

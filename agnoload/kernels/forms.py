@@ -26,7 +26,7 @@ def form(work_bytes: int) -> Any:
     if forced != "numba":
         raise ValueError(f"AGNOLOAD_KERNELS is {forced!r}; set it to 'numpy' or 'numba'.")
     if not _has_numba():
-        raise ValueError("AGNOLOAD_KERNELS=numba needs numba: install agnoload's 'fast' extra.")
+        raise ValueError("AGNOLOAD_KERNELS=numba needs numba: pip install numba.")
     return _numba_form()
 
 
