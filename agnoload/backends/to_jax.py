@@ -128,7 +128,10 @@ class JaxBackend(BuiltinBackend):
     def _spec(self, shape: tuple[int, ...], dtype: np.dtype[Any], path: Path) -> Any:
         jax, sharding = _jax(), None
         if self._layout is not None:
-            shape, sharding = self._layout.global_shape(shape, path), self._layout.of_rank(len(shape))
+            shape, sharding = (
+                self._layout.global_shape(shape, path),
+                self._layout.of_rank(len(shape)),
+            )
         elif self._device is not None:
             sharding = jax.sharding.SingleDeviceSharding(self._device)
         return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype), sharding=sharding)

@@ -120,7 +120,9 @@ class Collation:
             return rows, planned
         return rows, np.hstack([planned, round_up(longest[:, known:], padding.multiple_of)])
 
-    def _too_long(self, path: Path, lengths: Array, limit: Any, what: str, remedy: str) -> Exception:
+    def _too_long(
+        self, path: Path, lengths: Array, limit: Any, what: str, remedy: str
+    ) -> Exception:
         slot = (lengths - limit).argmax()
         return ValueError(
             f"{label(path)} has length {lengths[slot]} in {self.row(slot)}, over {what} "

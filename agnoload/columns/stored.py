@@ -41,7 +41,9 @@ class DenseColumn(Column):
     def take(self, rows: Array) -> Dense:
         array, out = allocate((len(rows), *self.shape), self.dtype)
         if len(out):
-            form(len(out)).gather(self._bounds, self._origins, self._stride, self.row_size, rows, out)
+            form(len(out)).gather(
+                self._bounds, self._origins, self._stride, self.row_size, rows, out
+            )
         return Dense(array)
 
 

@@ -139,7 +139,9 @@ def _blanks(source: Source, names: list[Hashable], pad_value: Any) -> dict[Hasha
     require_columns(values, names)
     blanks = {}
     for name, field in source.take(np.empty(0, np.int64), names).fields.items():
-        if not isinstance(field, Ragged) and not (isinstance(field, Dense) and field.array.ndim > 1):
+        if not isinstance(field, Ragged) and not (
+            isinstance(field, Dense) and field.array.ndim > 1
+        ):
             raise TypeError(
                 f"{label((name,))} holds {field.describe()}, but pack needs a list of numbers in "
                 "each row. Tokenise text with map()."

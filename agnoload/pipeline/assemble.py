@@ -106,7 +106,9 @@ class Assembler:
         if self.custom_collate is not None:
             batch = self.custom_collate(samples if self.is_batched else samples[0])
             return tuple(batch) if isinstance(batch, GeneratorType) else batch
-        return collate_samples(collation, samples) if self.is_batched else convert_sample(samples[0])
+        return (
+            collate_samples(collation, samples) if self.is_batched else convert_sample(samples[0])
+        )
 
     def _filling(self, collation: Collation, data: Any, run: Run) -> tuple[Any, Any]:
         """For each batch, its real cells and all its cells."""

@@ -128,7 +128,9 @@ class Cursor:
         foreign = self._feed.foreign
         stays = upcoming.epoch == epoch and (upcoming.restored or not upcoming.step)
         # A restored state of its own already says where in this epoch it stands.
-        is_told = foreign and foreign.has_epochs and not (stays and upcoming.step and foreign.is_stateful)
+        is_told = (
+            foreign and foreign.has_epochs and not (stays and upcoming.step and foreign.is_stateful)
+        )
         if is_told or not stays:
             self._drop_peeked()
         if foreign is not None and is_told:

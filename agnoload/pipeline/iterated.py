@@ -42,7 +42,9 @@ class IteratedFeed(Feed):
         if isinstance(dataset, list | tuple) and self.settings.sampling.is_batched:
             return sum(map(len, dataset))
         if not hasattr(dataset, "__len__"):
-            raise TypeError(f"This {type(dataset).__name__} has no len(), so neither has its loader.")
+            raise TypeError(
+                f"This {type(dataset).__name__} has no len(), so neither has its loader."
+            )
         return len(dataset)
 
     def steps(self, position: Position) -> int:

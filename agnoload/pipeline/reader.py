@@ -72,7 +72,9 @@ class Reader:
         first = list(islice(items, 1))
         is_arrow = self._assembler.is_batched and first and isinstance(first[0], ARROW_BATCHES)
         items = chain(first, items)
-        return self._of_tables(items, begin) if is_arrow else self._of_samples(items, begin, own_state)
+        return (
+            self._of_tables(items, begin) if is_arrow else self._of_samples(items, begin, own_state)
+        )
 
     def _of_samples(
         self, samples: Iterator[Any], begin: Begin, own_state: Callable[[], Any] | None
@@ -96,7 +98,10 @@ class Reader:
         assembler, done = self._assembler, 0
         pace = Pace(begin.stride == 1 and not assembler.reshapes)
         for table in _whole_batches(tables, self._batching.size):
-            source, plan = TableSource(table), EvenPlan(begin.epoch, in_turn, len(table), self._batching)
+            source, plan = (
+                TableSource(table),
+                EvenPlan(begin.epoch, in_turn, len(table), self._batching),
+            )
             start = max(begin.mark.replay - done, 0)
             while start < plan.steps:
                 run = plan.run(start, min(start + pace.steps, plan.steps), assembler.shard)

@@ -71,7 +71,9 @@ def check_up_front(feed: Feed) -> None:
             list_specs(feed, position, lambda: None)
         except _PadsToLongest as error:
             if feed.is_columnar:
-                raise ValueError(f"sharding splits widths, so they must be known. {error}") from None
+                raise ValueError(
+                    f"sharding splits widths, so they must be known. {error}"
+                ) from None
         except Unbounded:
             pass
     elif settings.transforms and feed.is_columnar and not feed.is_stream and feed.length:
@@ -152,7 +154,9 @@ def _width_choices(feed: IndexedFeed) -> Iterator[Assembler]:
         if isinstance(field, Dense):
             fixed[name_of(path)] = fixed[name_of(path)] or field.array.shape[1]
         elif fixed[name_of(path)] is None and not isinstance(field, Nested):
-            lengths = source.extents(path)[slice(None) if feed.population is None else feed.population, 0]
+            lengths = source.extents(path)[
+                slice(None) if feed.population is None else feed.population, 0
+            ]
             widths = np.unique(round_up(lengths, multiple)).tolist()
             if multiple == 1 and len(widths) > 1:
                 raise _PadsToLongest(path)
@@ -171,7 +175,9 @@ def _assemble(feed: IndexedFeed, assembler: Assembler, size: int, row: int, widt
     run = Run(0, 0, [size], [0, size], np.full(size, row), valid, widths).held_by(settings.shard)
     task = Task(run, settings.seed)
     if feed.is_stream and feed.source is not None:
-        with contextlib.closing(streamed(feed.source, iter([run]), Pace(False), settings.seed)) as tasks:
+        with contextlib.closing(
+            streamed(feed.source, iter([run]), Pace(False), settings.seed)
+        ) as tasks:
             task = next(tasks)
     loaded = assembler(task)
     for path in loaded.unbounded:

@@ -72,7 +72,9 @@ def _opened(source: Source) -> tuple[Source, list[_Window]]:
     return JoinedSource(parts) if len(parts) > 1 else parts[0], windows
 
 
-def streamed(source: Source, blocks: Iterator[Run], pace: Pace, seed: int) -> Generator[Task, None, None]:
+def streamed(
+    source: Source, blocks: Iterator[Run], pace: Pace, seed: int
+) -> Generator[Task, None, None]:
     source, windows = _opened(source)
     decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_DECODERS), "agnoload-decoder")
     planned: deque[Run] = deque()

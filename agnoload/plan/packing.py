@@ -57,7 +57,9 @@ def plan_packs(
     tokens = int(sizes.sum())
     fill = tokens / (len(starts) * length) if tokens else 0.0
     report = PackReport(fill, int(lengths.sum()) - tokens, len(sizes) - whole)
-    return PackPlan(*map(_compact, (documents, skips, sizes, np.append(starts, len(sizes)))), report)
+    return PackPlan(
+        *map(_compact, (documents, skips, sizes, np.append(starts, len(sizes)))), report
+    )
 
 
 def _cut(
@@ -70,7 +72,11 @@ def _cut(
     nth = np.arange(len(piece)) - (counts.cumsum() - counts)[piece]
     edges = nth * length - phases[piece]
     begins = np.maximum(edges, 0)
-    return documents[piece], skips[piece] + begins, np.minimum(edges + length, sizes[piece]) - begins
+    return (
+        documents[piece],
+        skips[piece] + begins,
+        np.minimum(edges + length, sizes[piece]) - begins,
+    )
 
 
 def _best_fit(sizes: Array, length: int) -> tuple[Array, Array]:

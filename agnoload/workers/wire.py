@@ -27,19 +27,13 @@ def _sent_class(number: int) -> type:
     return sent_classes[number]
 
 
-def _tensor(array: Any) -> Any:
-    import torch
-
-    return torch.from_numpy(array)
-
-
 def reduce_array(value: Any) -> Any:
     """Tensors and memory maps as plain arrays, whose bytes pickle leaves out of its stream."""
     if type(value) is np.memmap:
         return np.asarray, (np.asarray(value),)
     if is_tensor(value) and type(value) is sys.modules["torch"].Tensor:
         try:
-            return _tensor, (value.numpy(),)
+            return sys.modules["torch"].from_numpy, (value.numpy(),)
         except (TypeError, RuntimeError):  # Sparse, bfloat16, on a device, or with a gradient.
             pass
     return NotImplemented

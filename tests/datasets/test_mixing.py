@@ -1,0 +1,76 @@
+from collections import Counter
+from fractions import Fraction
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import agnoload as al
+from tests.support import documents, numbered, plain, rows_in, seeds
+
+
+def largest_remainder(total, weights):
+    shares = [Fraction(weight * total, sum(weights)) for weight in weights]
+    counts = [int(share) for share in shares]
+    while sum(counts) < total:
+        counts[max(range(len(counts)), key=lambda at: shares[at] - counts[at])] += 1
+    return counts
+
+
+sources = st.lists(st.tuples(st.integers(1, 12), st.integers(1, 5)), min_size=1, max_size=4)
+
+
+@given(sources, st.none() | st.integers(1, 40), st.booleans(), seeds)
+def test_sources_come_in_proportion_and_are_used_up_before_they_repeat(
+    parts, length, shuffle, seed
+):
+    sizes, weights = zip(*parts, strict=True)
+    datasets = [numbered(size, 100 * at) for at, size in enumerate(sizes)]
+    loader = al.DataLoader(al.mix(datasets, weights, length=length, seed=seed), 5, shuffle)
+    counts, seen = largest_remainder(length or sum(sizes), weights), Counter()
+    for _ in range(4):
+        rows = rows_in(loader)
+        assert [sum(row // 100 == at for row in rows) for at in range(len(sizes))] == counts
+        seen.update(rows)
+        for at, size in enumerate(sizes):
+            times = [seen[100 * at + row] for row in range(size)]
+            assert max(times) - min(times) <= 1
+
+
+def test_indexing_shows_epoch_zero_and_python_sources_agree():
+    tables = [numbered(9), numbered(4, 100)]
+    mixed = al.mix(tables, [1, 1])
+    assert [mixed[at]["row"] for at in range(13)] == rows_in(al.DataLoader(mixed, 4))
+    python = al.mix([list(table) for table in tables], [1, 1])
+    assert plain(al.DataLoader(python, 4).repeat(3)) == plain(al.DataLoader(mixed, 4).repeat(3))
+
+
+def test_a_mix_of_a_trillion_rows_is_lazy_and_evenly_spread():
+    mixed = al.mix([numbered(9), numbered(4, 100)], [3, 1], length=2**40)
+    assert sum(mixed[at]["row"] >= 100 for at in range(2**40 - 40, 2**40)) == 10
+
+
+def test_a_mix_is_outermost():
+    mixed = al.mix([documents(5), documents(5)], [1, 2])
+    for view in (
+        lambda: al.random_split(mixed, [0.5, 0.5]),
+        lambda: al.pack(mixed, "ids", 64),
+        lambda: al.Subset(mixed, [0]),
+        lambda: al.mix([mixed], [1]),
+    ):
+        with pytest.raises(TypeError, match="mix's sources"):
+            view()
+
+
+@pytest.mark.parametrize(
+    ("datasets", "weights", "message"),
+    [
+        ([numbered(2)], [1, 1], "1 datasets but 2 weights"),
+        ([numbered(2), numbered(0)], [1, 1], "Dataset 1 is empty"),
+        ([numbered(2), documents(2)], [1, 1], "Dataset 1 has the columns"),
+        ([numbered(2)], [float("nan")], "finite"),
+    ],
+)
+def test_mistakes_are_named(datasets, weights, message):
+    with pytest.raises(ValueError, match=message):
+        al.mix(datasets, weights)
