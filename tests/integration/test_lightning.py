@@ -1,0 +1,88 @@
+"""A real Lightning `fit` that stops and resumes, with no code to save or restore the loader."""
+
+from itertools import chain
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import LightningEnvironment
+
+import agnoload as al
+
+ROWS, BATCH, STEPS, EPOCHS = 37, 8, 5, 3
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*LeafSpec:FutureWarning",  # Lightning's own use of torch.
+    "ignore:.*available but not used",  # On a machine with an accelerator.
+    "ignore:Checkpoint directory .* is not empty",
+)
+
+
+class Preempted(Exception):
+    pass
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self, fails_at=None):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+        self.fails_at, self.seen = fails_at, []
+
+    def training_step(self, batch):
+        if self.global_step == self.fails_at:
+            raise Preempted
+        self.seen.append(batch["row"].tolist())
+        return (self.weight - batch["row"]).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def make_loader(**options):
+    return al.DataLoader({"row": [*range(ROWS)]}, BATCH, shuffle=True, backend="torch", **options)
+
+
+def fit(model, loader, folder, resume_from=None, max_steps=-1):
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        plugins=LightningEnvironment(),  # So that it looks for no cluster.
+        max_epochs=EPOCHS,
+        max_steps=max_steps,
+        callbacks=ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1),
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(model, loader, ckpt_path=resume_from)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    fit(model := Recorder(), make_loader(seed=0), tmp_path_factory.mktemp("unbroken"))
+    return model
+
+
+def test_fit_runs_the_epochs_of_a_plain_loop(unbroken):
+    assert unbroken.seen == [batch["row"].tolist() for batch in make_loader(seed=0).repeat(EPOCHS)]
+    for start in range(0, EPOCHS * STEPS, STEPS):
+        assert sorted(chain(*unbroken.seen[start : start + STEPS])) == [*range(ROWS)]
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+@pytest.mark.parametrize("how", ["crash", "max_steps"])
+@pytest.mark.parametrize("stop", [2, STEPS - 1, STEPS, STEPS + 2])
+def test_fit_resumes_with_no_row_lost_or_repeated(unbroken, tmp_path, stop, how, num_workers):
+    with make_loader(seed=0, num_workers=num_workers) as loader:
+        if how == "crash":
+            with pytest.raises(Preempted):
+                fit(before := Recorder(fails_at=stop), loader, tmp_path)
+        else:
+            fit(before := Recorder(), loader, tmp_path, max_steps=stop)
+    assert len(before.seen) == stop
+
+    checkpoint = tmp_path / f"step={stop}.ckpt"
+    with make_loader(num_workers=num_workers) as loader:  # The seed comes from the checkpoint.
+        fit(after := Recorder(), loader, tmp_path, resume_from=checkpoint)
+    assert before.seen + after.seen == unbroken.seen
+    assert after.weight.item() == unbroken.weight.item()

@@ -1,0 +1,58 @@
+"""One of two `torch.distributed` processes, and the training run that each makes."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed
+from torch.nn.parallel import DistributedDataParallel
+
+import agnoload as al
+from tests.integration.corpus import BATCH, ROWS
+from tests.integration.launching import report_and_wait
+
+EPOCHS = 2
+
+
+def points():
+    x = torch.randn(ROWS, 4, generator=torch.Generator().manual_seed(0))
+    return al.TensorDataset(torch.arange(ROWS), x, x @ torch.arange(4.0))
+
+
+def sharded_loader(shard=None):
+    return al.DataLoader(
+        points(), BATCH, shuffle=True, seed=5, pad_last=True, shard=shard, backend="torch"
+    )
+
+
+def train(loader, hosts=1):
+    """The real rows of each step, and the weights in the end."""
+    linear = torch.nn.Linear(4, 1, bias=False)
+    torch.nn.init.zeros_(linear.weight)
+    model = linear if hosts == 1 else DistributedDataParallel(linear)
+    optimiser, seen = torch.optim.SGD(model.parameters(), lr=0.05), []
+    for rows, x, y, valid in loader.repeat(EPOCHS):
+        optimiser.zero_grad()
+        errors = (model(x)[:, 0] - y) ** 2
+        (errors[valid].sum() * hosts / BATCH).backward()  # DDP averages over hosts.
+        optimiser.step()
+        seen.append(rows[valid].tolist())
+    return {"seen": seen, "weights": linear.weight[0].tolist()}
+
+
+def main(rank, folder):
+    # They meet in a file, since the TCP store would listen on every interface.
+    store = (folder / "store").as_uri()
+    torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
+    sampler = al.DistributedSampler(data := points())
+    sampled = al.DataLoader(data, BATCH // 2, sampler=sampler, pad_last=True, backend="torch")
+    report = {
+        "place": (sampler.rank, sampler.num_replicas),
+        "sampler": train(sampled, hosts=2),
+        "shard": train(sharded_loader((rank, 2)), hosts=2),
+    }
+    report_and_wait(rank, folder, report)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))
