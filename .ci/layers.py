@@ -1,4 +1,4 @@
-"""Checks that each package imports only from the layers below it, and only `backends` a framework."""
+"""Checks that each package imports only from lower layers, and only `backends` a framework."""
 
 import ast
 import sys

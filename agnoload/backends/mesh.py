@@ -29,7 +29,7 @@ class MeshLayout:
             raise ValueError("sharding's mesh has no device of this process.")
         self.shard = Shard(tuple(held), self.parts[0])
         self.spans_hosts = not sharding.is_fully_addressable
-        self.platform = next(iter(sharding.device_set)).platform
+        self.platform = sharding.mesh.devices.flat[0].platform
 
     def _parts_of(self, axes: Any) -> int:
         names = () if axes is None else axes if isinstance(axes, tuple) else (axes,)
@@ -37,7 +37,7 @@ class MeshLayout:
 
     def of_rank(self, rank: int) -> Any:
         if rank not in self._by_rank:
-            spec = PartitionSpec(*tuple(self._whole.spec)[:rank])
+            spec = PartitionSpec(*tuple(self._whole.spec)[:rank])  # type: ignore[no-untyped-call]
             kind = self._whole.memory_kind
             self._by_rank[rank] = NamedSharding(self._whole.mesh, spec, memory_kind=kind)
         return self._by_rank[rank]

@@ -6,7 +6,11 @@ from agnoload.backends.base import Backend, BuiltinBackend, NumpyBackend, UserBa
 from agnoload.backends.to_jax import JaxBackend
 from agnoload.backends.to_torch import TorchBackend
 
-_BY_NAME = {"numpy": NumpyBackend, "jax": JaxBackend, "torch": TorchBackend}
+_BY_NAME: dict[str, type[BuiltinBackend]] = {
+    "numpy": NumpyBackend,
+    "jax": JaxBackend,
+    "torch": TorchBackend,
+}
 
 
 def resolve_backend(backend: Any) -> BuiltinBackend:

@@ -57,6 +57,15 @@ def _agnoload_deliver(*arrays: Any) -> Any:
     return arrays
 
 
+def _jit_places_alike() -> bool:
+    """Under a mesh or a transfer guard it does not, and the user may enter one at any time."""
+    jax = _jax()
+    is_unguarded = jax.config.jax_transfer_guard_host_to_device in (None, "allow")
+    return (
+        is_unguarded and not jax.config.jax_disable_jit and jax.sharding.get_abstract_mesh().empty
+    )
+
+
 class JaxBackend(BuiltinBackend):
     """`jax.Array`s on the default device, on `device`, or as global arrays under `sharding`."""
 
@@ -98,7 +107,7 @@ class JaxBackend(BuiltinBackend):
         for at, array in enumerate(arrays):
             if array.dtype in _WIDE_INTEGERS and not _jax().config.jax_enable_x64:
                 arrays[at] = _narrowed(array, (at if type(batch) is list else list(batch)[at],))
-        if fresh in self._compiled or self._has_recurred(fresh):
+        if (fresh in self._compiled or self._has_recurred(fresh)) and _jit_places_alike():
             placed = _identity(self._device)(*arrays)
         else:
             placed = _jax().device_put(arrays, self._device)
@@ -108,16 +117,9 @@ class JaxBackend(BuiltinBackend):
         if len(self._compiled) >= _MOST_COMPILED or len(self._seen) >= _MOST_COUNTED:
             return False
         self._seen[shape] = self._seen.get(shape, 0) + 1
-        if self._seen[shape] == _RECURRENCES and self._jit_places_alike():
+        if self._seen[shape] == _RECURRENCES and not self._is_accelerator():
             self._compiled.add(shape)
         return False
-
-    def _jit_places_alike(self) -> bool:
-        """Under a mesh or a transfer guard it does not; nor is it the faster way off the CPU."""
-        jax = _jax()
-        guards = jax.config.jax_transfer_guard, jax.config.jax_transfer_guard_host_to_device
-        is_plain = jax.sharding.get_abstract_mesh().empty and not jax.config.jax_disable_jit
-        return is_plain and set(guards) <= {None, "allow"} and not self._is_accelerator()
 
     def _is_accelerator(self) -> bool:
         if self._layout is not None:

@@ -1,14 +1,13 @@
 """Delivery as torch tensors."""
 
 import functools
-import sys
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from agnoload.backends.base import BuiltinBackend, Spec, writable
-from agnoload.columns.interop import is_tensor
+from agnoload.columns.interop import is_loaded, is_tensor
 from agnoload.columns.measure import Path
 from agnoload.columns.trees import flat_arrays, map_arrays
 from agnoload.kernels.memory import Array
@@ -99,7 +98,7 @@ def _as_tensor(array: Array) -> Any:
 
 
 def can_pin() -> bool:
-    return "torch" in sys.modules and bool(_torch().accelerator.is_available())
+    return is_loaded("torch") and bool(_torch().accelerator.is_available())
 
 
 def pin(batch: Any) -> Any:

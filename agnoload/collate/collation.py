@@ -139,8 +139,8 @@ class Collation:
             raise ValueError(
                 f"{label(path)}, padded to {widths[batch].tolist()}, would make a batch of "
                 f"{self._batch_bytes[batch]:,.0f} bytes, over the limit of {limit:,}; its longest "
-                f"is {self.row(bounds[batch] + slot)}, of length {found[slot].max()}. Truncate, use "
-                "buckets or a smaller batch_size, or raise AGNOLOAD_MAX_BATCH_BYTES."
+                f"is {self.row(bounds[batch] + slot)}, of length {found[slot].max()}. Truncate, "
+                "use buckets or a smaller batch_size, or raise AGNOLOAD_MAX_BATCH_BYTES."
             )
         self.padded.append(path)
         self.widths += widths.T.tolist()

@@ -129,12 +129,12 @@ class MaskTokens(TokenTransform):
         self._special = np.unique(arguments.integer_array("special_ids", list(special_ids)))
         if not isinstance(probability, numbers.Real) or not 0 <= float(probability) <= 1:
             raise ValueError(f"probability must be from 0 to 1, not {probability!r}.")
-        self._probability = float(probability)
+        self._probability: float = float(probability)
         barred = self._special[(self._special >= 0) & (self._special < self._vocab_size)]
-        self._ordinary = self._vocab_size - len(barred)
+        self._ordinary: int = self._vocab_size - len(barred)
         if not self._ordinary:
             raise ValueError(f"special_ids holds every id below vocab_size, which is {vocab_size}.")
-        self._ordinary_before = barred - np.arange(len(barred))
+        self._ordinary_before: Array = barred - np.arange(len(barred))
 
     def __call__(self, batch: Any, rng: np.random.Generator) -> dict[Any, Any]:
         tokens, chosen = self._read(batch, rng)

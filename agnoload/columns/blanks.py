@@ -29,7 +29,7 @@ def require_one_meaning(pad_value: Any, names: list[Hashable]) -> None:
     if len(names) > 1 and not isinstance(pad_value, dict) and pad_value != 0:
         raise ValueError(
             f"pad_value={pad_value} would fill all of {names}, a stored mask too. Give a dict by "
-            f"column, such as pad_value={{{names[0]!r}: {pad_value}}}; the others are filled with 0."
+            f"column, such as pad_value={{{names[0]!r}: {pad_value}}}; the others get 0."
         )
 
 

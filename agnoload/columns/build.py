@@ -129,7 +129,7 @@ def _decode(chunk: pa.Array) -> pa.Array:
     return values.take(chunk.indices)
 
 
-def _view(buffer: pa.Buffer | None, dtype: Any, first: int, count: int) -> Array:
+def _view(buffer: pa.Buffer, dtype: Any, first: int, count: int) -> Array:
     """Reads buffers directly: `to_numpy` would load pandas."""
     if not count:
         return np.empty(0, dtype)

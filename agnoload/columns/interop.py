@@ -11,6 +11,10 @@ from agnoload.kernels.memory import Array
 _NUMBER_KINDS = "biufc"
 
 
+def is_loaded(framework: str) -> bool:
+    return sys.modules.get(framework) is not None
+
+
 def is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, getattr(torch, "Tensor", ()))
@@ -46,13 +50,12 @@ def as_numpy(value: Any) -> Array:
 
 
 def _tensor_as_numpy(tensor: Any) -> Array:
-    array: Array
     name = str(tensor.dtype).removeprefix("torch.")
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes
 
         bits = getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")
-        array = tensor.detach().view(bits).numpy(force=True).view(getattr(ml_dtypes, name))
-    else:
-        array = tensor.numpy(force=True)
+        kind: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+        return _tensor_as_numpy(tensor.detach().view(bits)).view(kind)
+    array: Array = tensor.numpy(force=True)
     return array

@@ -211,7 +211,7 @@ def starts_of(lengths: Array) -> Array:
 
 def spread(starts: Array, lengths: Array) -> Array:
     """The ranges `starts[i]:starts[i] + lengths[i]`, end to end."""
-    shifts = (starts - starts_of(lengths)).repeat(lengths)
+    shifts: Array = (starts - starts_of(lengths)).repeat(lengths)
     return shifts + np.arange(len(shifts))
 
 

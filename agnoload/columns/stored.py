@@ -85,9 +85,9 @@ class Spans:
     def find(self, rows: Array) -> tuple[Array, Array]:
         if not len(rows):
             return NO_ROWS, NO_ROWS
-        found: tuple[Array, Array]
-        found = form(rows.nbytes).find_spans(self._bounds, self._chunks, *self._layout, rows)
-        return found
+        kernels = form(rows.nbytes)
+        addresses, lengths = kernels.find_spans(self._bounds, self._chunks, *self._layout, rows)
+        return addresses, lengths
 
 
 @dataclass

@@ -50,7 +50,7 @@ def is_iterable(dataset: Any) -> bool:
     """Whether it can only be read from the start, and not by index."""
     if isinstance(dataset, (IterableDataset, Iterator, torch_data("IterableDataset"))):
         return True
-    if isinstance(dataset, list | tuple):
+    if type(dataset) in (list, tuple):
         return bool(dataset) and isinstance(dataset[0], ARROW_BATCHES)
     if isinstance(dataset, (Dataset, torch_data("Dataset"))):
         return False

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from agnoload.columns.interop import as_numpy, is_array
+from agnoload.columns.interop import as_numpy, is_array, is_loaded
 from agnoload.columns.layouts import Dense
 from agnoload.columns.names import require_columns
 from agnoload.datasets.kinds import as_indexable
@@ -61,7 +61,7 @@ def _counts(lengths: list[Any], size: int) -> list[int]:
 
 
 def _order(size: int, generator: Any, seed: int | None) -> Array:
-    unseeded_torch = generator is None and "torch" in sys.modules
+    unseeded_torch = generator is None and is_loaded("torch")
     if seed is None and (unseeded_torch or arguments.is_torch_generator(generator)):
         # The very split that PyTorch makes, so that held-out rows stay held out after a move.
         return as_numpy(sys.modules["torch"].randperm(size, generator=generator))

@@ -31,4 +31,5 @@ def random_fractions(key: int, counters: Array) -> Array:
 
 def digest(array: Array) -> str:
     """A short hash of an array's bytes."""
-    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8)).hexdigest()[:16]
+    flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return hashlib.sha256(flat.data).hexdigest()[:16]

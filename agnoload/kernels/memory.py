@@ -33,4 +33,4 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Array, Array
 
 def as_indices(values: Any) -> Array:
     """`values` as int64, in the one memory layout that the numba kernels are compiled for."""
-    return np.require(values, np.int64, "CW")
+    return np.require(values, np.int64, ["C", "W"])

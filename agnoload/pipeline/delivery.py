@@ -59,7 +59,7 @@ class Delivery:
             self._counts_shapes = False
             warnings.warn(
                 f"This loader has made {len(self._shapes)} shapes of batch, and jax.jit compiles "
-                "once for each. Bound them with buckets=Buckets(column) or PadCollator(length=...).",
+                "once for each. Bound them with buckets=Buckets(...) or PadCollator(length=...).",
                 stacklevel=4,
             )
 

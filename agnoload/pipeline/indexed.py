@@ -108,7 +108,8 @@ class IndexedFeed(Feed):
         workers, seed = self.settings.workers, self._worker_seed(position)
         with closing(self.tasks(position)) as tasks:
             if not workers.count:
-                for loaded in map(self.assembler, tasks):
+                for task in tasks:  # `map` would take a dataset's StopIteration for the end.
+                    loaded = self.assembler(task)
                     self.pace.observe(loaded)
                     yield loaded
                 return

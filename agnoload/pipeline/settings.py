@@ -32,7 +32,7 @@ class Settings:
     many_hosts: bool
     padding: Padding | None
     custom_collate: Callable[[Any], Any] | None
-    transforms: tuple[Callable[[Any, Any], Any], ...]
+    transforms: tuple[Any, ...]
     backend: BuiltinBackend | None
     pin_memory: bool
     workers: WorkerOptions

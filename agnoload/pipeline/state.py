@@ -59,7 +59,7 @@ def decode(given: Any, feed: Feed, identity: dict[str, int]) -> Position:
             f"The iterable split itself among {state['readers']} workers, which set the order. "
             f"Resume it with num_workers={state['readers']}, and without shard."
         )
-    mark = Mark(*(state[key] for key in _MARK_KEYS), given.get(_OWN_KEY))
+    mark = Mark(**{key: state[key] for key in _MARK_KEYS}, own=given.get(_OWN_KEY))
     return Position(state["seed"], state["epoch"], state["step"], mark, restored=True)
 
 

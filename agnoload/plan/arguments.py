@@ -103,7 +103,7 @@ def given_seed(seed: Any, generator: Any) -> int | None:
 
 
 def is_torch_generator(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Generator)
+    return isinstance(value, getattr(sys.modules.get("torch"), "Generator", ()))
 
 
 def fresh_seed(from_torch: bool) -> int:

@@ -63,7 +63,8 @@ def in_lanes(size: int, batch_size: int, lanes: int) -> Order:
         steps, slots = np.divmod(positions, batch_size)
         lane = slots * lanes // batch_size
         taken = steps * np.diff(first_slots)[lane] + slots - first_slots[lane]
-        return np.where(lane % 2, borders[lane] + taken, borders[lane + 1] - 1 - taken)
+        rows: Array = np.where(lane % 2, borders[lane] + taken, borders[lane + 1] - 1 - taken)
+        return rows
 
     return order
 

@@ -57,9 +57,8 @@ def plan_packs(
     tokens = int(sizes.sum())
     fill = tokens / (len(starts) * length) if tokens else 0.0
     report = PackReport(fill, int(lengths.sum()) - tokens, len(sizes) - whole)
-    return PackPlan(
-        *map(_compact, (documents, skips, sizes, np.append(starts, len(sizes)))), report
-    )
+    bounds = np.append(starts, len(sizes))
+    return PackPlan(_compact(documents), _compact(skips), _compact(sizes), _compact(bounds), report)
 
 
 def _cut(

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from agnoload.columns.interop import is_loaded
 from agnoload.kernels.hashing import derive_key, digest, random_bits, random_fractions
 from agnoload.kernels.memory import Array
 from agnoload.plan import arguments
@@ -72,7 +73,7 @@ class Sampler(EpochKeeper):
 
     def __iter__(self) -> Iterator[int]:
         if self._seed is None:
-            self._seed = arguments.fresh_seed("torch" in sys.modules) if self._random else 0
+            self._seed = arguments.fresh_seed(is_loaded("torch")) if self._random else 0
         order, size = self._order(self._seed, self._epoch), len(self)
         self._epoch += 1
         for start in range(0, size, _BLOCK):

@@ -51,4 +51,5 @@ WHOLE = Shard()
 @functools.lru_cache(64)
 def _slots(shard: Shard, size: int) -> Array:
     part = size // shard.count
-    return (np.array(shard.held)[:, None] * part + np.arange(part)).ravel()
+    slots: Array = np.array(shard.held)[:, None] * part + np.arange(part)
+    return slots.ravel()

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from agnoload.columns.interop import is_loaded
 from agnoload.workers import wire
 from agnoload.workers.info import WorkerInfo, set_process_info
 from agnoload.workers.pool import Death, Job, Started
@@ -99,7 +100,7 @@ def _keep_jax_off_devices(x64: bool | None, is_forked: bool) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"
     if x64 is not None:
         os.environ["JAX_ENABLE_X64"] = str(int(x64))
-    if "jax" in sys.modules and not is_forked:
+    if is_loaded("jax") and not is_forked:
         sys.modules["jax"].config.update("jax_platforms", "cpu")
         sys.modules["jax"].config.update("jax_enable_x64", bool(x64))
 

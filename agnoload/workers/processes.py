@@ -12,6 +12,7 @@ import time
 import weakref
 from typing import Any
 
+from agnoload.columns.interop import is_loaded
 from agnoload.workers import child, wire
 from agnoload.workers.failures import Failure
 from agnoload.workers.pool import Death, Job, Pool
@@ -68,7 +69,7 @@ class ProcessPool(Pool):
         is_forked = context is not None and context.get_start_method() == "fork"
         parcel, nameless = pack_job(None if is_forked else job)
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
-        x64 = sys.modules["jax"].config.jax_enable_x64 if "jax" in sys.modules else None
+        x64 = sys.modules["jax"].config.jax_enable_x64 if is_loaded("jax") else None
         try:
             with nameless:
                 for _ in range(count):
@@ -148,6 +149,7 @@ class ProcessPool(Pool):
         for reader in self._readers:
             if reader is not threading.current_thread():
                 reader.join()
-        for closable in (*self._channels, self._stacks):
-            closable.close()
+        for channel in self._channels:
+            channel.close()
+        self._stacks.close()
         self._processes.clear()

@@ -55,7 +55,7 @@ def test_samples_match_plain_python(form, rows, options):
 def collated(request):
     """Collates columns as a table's and as Python samples, which must agree."""
 
-    def collated(columns, *arguments, **options):
+    def collated(columns, /, *arguments, **options):
         table = pa.table(columns)
         data = table if request.param == "table" else table.to_pylist()
         collate = al.PadCollator(*arguments, **options)
@@ -146,7 +146,7 @@ def test_mistakes_are_named(collated, columns, options, error, message):
 
 def test_a_pad_value_that_would_wrap_is_refused():
     table = pa.table({"ids": pa.array([[1]], pa.list_(pa.uint16()))})
-    with pytest.raises(ValueError, match=r"-100.*uint16"):
+    with pytest.raises(ValueError, match=r"uint16.*-100"):
         al.DataLoader(table, collate_fn=al.PadCollator(-100))
 
 

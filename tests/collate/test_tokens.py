@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -32,7 +34,7 @@ def test_targets_are_each_documents_own_next_tokens(rows, layout, size):
         al.DataLoader(data, size, collate_fn=collate, pad_last=True, transform=transform)
     )
     assert pairs_in(batches) == sorted(
-        pair for row in rows for pair in zip(row, row[1:], strict=False)
+        pair for row in rows for pair in pairwise(row)
     )
     for batch in batches:
         assert batch["targets"].shape == batch["loss_mask"].shape == batch["ids"].shape

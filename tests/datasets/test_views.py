@@ -58,7 +58,7 @@ def test_views_refuse_what_does_not_fit():
 def test_array_samples_stay_in_their_framework(arange):
     data = al.ArrayDataset(arange(6).reshape(3, 2), arange(3))
     assert (type(data[1]), type(data[1][0])) == (tuple, type(arange(1)))
-    assert plain(data) == [[[0, 1], 0], [[2, 3], 1], [[4, 5], 2]]
+    assert plain(iter(data)) == [[[0, 1], 0], [[2, 3], 1], [[4, 5], 2]]
     assert plain(al.DataLoader(data, 3)) == [[[[0, 1], [2, 3], [4, 5]], [0, 1, 2]]]
 
 

@@ -57,7 +57,8 @@ def test_splitting_by_torchs_worker_info_gives_pytorchs_batches():
                 return iter(range(info.id, 11, info.num_workers) if info else range(11))
 
         def batches(library, **options):
-            return [batch.tolist() for batch in library.DataLoader(Rows(), 2, num_workers=2, **options)]
+            loader = library.DataLoader(Rows(), 2, num_workers=2, **options)
+            return [batch.tolist() for batch in loader]
 
         assert batches(al) == batches(torch.utils.data)
         assert sum(batches(al, worker_type="thread"), []) == list(range(11))
