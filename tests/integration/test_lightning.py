@@ -55,6 +55,7 @@ def fit(model, loader, folder, resume_from=None, max_steps=-1):
         enable_model_summary=False,
     )
     trainer.fit(model, loader, ckpt_path=resume_from)
+    return trainer
 
 
 @pytest.fixture(scope="module")
@@ -86,3 +87,11 @@ def test_fit_resumes_with_no_row_lost_or_repeated(unbroken, tmp_path, stop, how,
         fit(after := Recorder(), loader, tmp_path, resume_from=checkpoint)
     assert before.seen + after.seen == unbroken.seen
     assert after.weight.item() == unbroken.weight.item()
+
+
+def test_fit_resumes_between_epochs(unbroken, tmp_path):
+    trainer = fit(before := Recorder(), make_loader(seed=0), tmp_path, max_steps=STEPS)
+    trainer.save_checkpoint(checkpoint := tmp_path / "end.ckpt")
+    # From such a checkpoint Lightning loads no loader state: it only names the sampler's epoch.
+    fit(after := Recorder(), make_loader(seed=0), tmp_path, resume_from=checkpoint)
+    assert before.seen + after.seen == unbroken.seen

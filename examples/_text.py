@@ -1,0 +1,45 @@
+"""Text for the examples: lines of Python's standard library, and a word-level vocabulary."""
+
+import re
+import sysconfig
+from collections import Counter
+from pathlib import Path
+
+import agnoload as al
+
+PAD, UNKNOWN, MASK = SPECIAL_IDS = 0, 1, 2
+
+_PACKAGES = "asyncio", "email", "http", "importlib", "logging", "multiprocessing", "xml"
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+|\S", text.lower())
+
+
+def library_lines() -> al.ArrowDataset:
+    """Lines (`text`) and their packages (`category`). No two rows have the same words."""
+    library = Path(sysconfig.get_path("stdlib"))
+    rows: dict[tuple[str, ...], dict[str, str]] = {}
+    for package in _PACKAGES:
+        for path in sorted((library / package).rglob("*.py")):
+            for line in path.read_text(encoding="utf-8").splitlines():
+                if len(key := tuple(words(line))) >= 5:
+                    rows.setdefault(key, {"text": line.strip(), "category": package})
+    return al.ArrowDataset(list(rows.values()))
+
+
+class Vocabulary:
+    """The words of a dataset's `text` that occur at least `min_count` times."""
+
+    def __init__(self, data: al.ArrowDataset, min_count: int) -> None:
+        counts = Counter(word for text in data.table["text"].to_pylist() for word in words(text))
+        kept = [word for word, count in counts.items() if count >= min_count]
+        self._ids = {word: at for at, word in enumerate(kept, len(SPECIAL_IDS))}
+
+    def __len__(self) -> int:
+        return len(SPECIAL_IDS) + len(self._ids)
+
+    def tokenise(self, columns: dict[str, list[str]]) -> dict[str, list[list[int]]]:
+        """For `ArrowDataset.map`: adds `ids`."""
+        rows = map(words, columns["text"])
+        return {"ids": [[self._ids.get(word, UNKNOWN) for word in row] for row in rows]}

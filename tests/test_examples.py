@@ -1,0 +1,137 @@
+"""Runs each example as a user would, and checks what it prints."""
+
+import csv
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+# No library is to look for accelerators or clouds.
+VARIABLES = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "NO_GCE_CHECK": "true",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+
+
+def run(name, *arguments, warnings="error"):
+    command = [sys.executable, "-W", warnings, EXAMPLES / f"{name}.py", *map(str, arguments)]
+    variables = os.environ | VARIABLES
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def numbers(label, printed):
+    """The number after each `label`."""
+    return [float(found) for found in re.findall(rf"{label} (\S*\d|nan|inf)", printed)]
+
+
+def test_every_example_has_a_test():
+    names = [path.stem for path in EXAMPLES.glob("[!_]*.py")]
+    assert names
+    assert [name for name in names if f"test_{name}" not in globals()] == []
+
+
+def test_text_classifier():
+    printed = run("text_classifier", "--epochs", 1)
+    [accuracy], [majority] = numbers("accuracy:", printed), numbers("majority class:", printed)
+    assert accuracy > majority + 25
+    assert "compiled ahead of time: 4 shapes" in printed
+    assert "compilations: 4 for training" in printed
+    assert 0 < numbers("waiting for data:", printed)[0] <= 100
+
+
+def test_text_classifier_on_files(tmp_path):
+    rng = np.random.default_rng(0)
+    # The test file lacks the first class, so ids made from its own labels would be wrong.
+    for name, rows, classes in ("train", 2000, "abc"), ("test", 77, "bc"):
+        with open(tmp_path / f"{name}.csv", "w", newline="") as file:
+            lines = [(f"{name}, " + f"{c} " * rng.integers(2, 7), c) for c in classes * rows]
+            csv.writer(file).writerows([("text", "category"), *lines[:rows]])
+    files = "--train", tmp_path / "train.csv", "--test", tmp_path / "test.csv"
+    printed = run("text_classifier", *files, "--epochs", 2)
+    # Three special ids, a, b, c, the comma and "train": the word "test" stays unknown.
+    assert "2,000 training rows, 3 classes, 8 words" in printed
+    assert "held-out accuracy: 100.0% on 77 rows" in printed
+
+
+def test_causal_lm():
+    printed = run("causal_lm", "--steps", 40)
+    first, middle, last = numbers("loss", printed)
+    assert first > middle > last
+    assert last < first - 2
+    assert numbers("rows,", printed)[0] > 95
+    assert "distinct shapes: 1" in printed
+
+
+def test_masked_lm():
+    printed = run("masked_lm", "--steps", 40)
+    first, middle, last = numbers("loss", printed)
+    assert first > middle > last
+    assert last < first - 1.5
+    shapes = re.findall(r"\((\d+), (\d+)\)", printed)
+    assert 1 <= numbers("distinct shapes:", printed)[0] <= len(shapes) <= 3
+    assert all(int(rows) * int(width) <= 1024 for rows, width in shapes)
+
+
+def test_iris():
+    assert run("iris").splitlines() == [
+        *["x float32[20, 4], y int32[20]"] * 7,
+        "x float32[10, 4], y int32[10]",
+        "standard deviations: [1. 1. 1. 1.]",
+    ]
+
+
+def test_dataframe_tokens():
+    assert run("dataframe_tokens").splitlines() == [
+        "batch 0",
+        "  input_ids: [[11, 12, 13, 14], [21, 0, 0, 0]]",
+        "  attention_mask: [[1, 1, 1, 1], [1, 1, 0, 0]]",
+        "  labels: [[0, 1, 2, 0], [1, 0, -100, -100]]",
+        "batch 1",
+        "  input_ids: [[31, 0, 0], [41, 42, 43]]",
+        "  attention_mask: [[1, 0, 0], [1, 1, 1]]",
+        "  labels: [[2, -100, -100], [0, 0, 1]]",
+    ]
+
+
+def test_torch_training():
+    printed = run("torch_training", "--epochs", 2)
+    first, last = numbers("loss", printed)
+    assert last < first
+    assert numbers("accuracy:", printed)[0] > 90
+    assert "on 1,000 rows" in printed
+
+
+def test_image_bytes():
+    printed = run("image_bytes", "--images", 200, "--workers", 2)
+    assert "image: uint8[32, 48, 48, 3]" in printed
+    assert "main colour matches the label: 200 of 200" in printed
+    assert printed == run("image_bytes", "--images", 200, "--workers", 0)
+
+
+def test_multi_host():
+    printed = run("multi_host", "--steps", 9)
+    assert numbers("step", printed) == [*range(1, 19)]
+    assert numbers("hosts", printed) == [2] * 9 + [1] * 9
+    losses = numbers("loss", printed)
+    assert losses[-1] < losses[0] / 10
+    unbroken = run("multi_host", "--hosts", 1, "--steps", 18)
+    assert losses == pytest.approx(numbers("loss", unbroken), rel=1e-3)
+
+
+@pytest.mark.skipif(
+    os.environ.get("AGNOLOAD_TEST_RAY") != "1", reason="starts Ray; set AGNOLOAD_TEST_RAY=1"
+)
+def test_ray_data():
+    printed = run("ray_data", "--rows", 1001, warnings="default")  # Ray warns about itself.
+    for epoch in range(2):
+        assert f"epoch {epoch}: 1,001 rows, 1,001 distinct, in {{(64, 16)}}" in printed
