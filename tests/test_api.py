@@ -1,0 +1,89 @@
+"""Programs rely on these names and signatures. They may grow, but never shrink or change."""
+
+import inspect
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+import agnoload as al
+
+FUNCTIONS = """
+ArrayDataset(*arrays)
+ArrowDataset(data)
+BatchSampler(sampler, batch_size, drop_last)
+Buckets(column, count=4, *, boundaries=None, multiple_of=8, max_tokens=None, batch_multiple=8,
+    lengths=None)
+ConcatDataset(datasets)
+DataLoader(dataset, batch_size=1, shuffle=False, sampler=None, batch_sampler=None, num_workers=0,
+    collate_fn=None, pin_memory=False, drop_last=False, timeout=0, worker_init_fn=None,
+    multiprocessing_context=None, generator=None, *, prefetch_factor=None, persistent_workers=False,
+    in_order=True, backend=None, seed=None, pad_last=False, buckets=None, shard=None,
+    transform=None, worker_type=None)
+Dataset()
+DistributedSampler(dataset, num_replicas=None, rank=None, shuffle=True, seed=0, drop_last=False)
+IterableDataset()
+JaxBackend(device=None, *, sharding=None)
+MaskTokens(column, *, mask_id, vocab_size, special_ids=(), probability=0.15, mask=None,
+    ignore_index=None)
+NextToken(column, *, mask=None, ignore_index=None)
+NumpyBackend()
+PadCollator(pad_value=0, *, columns=None, length=None, multiple_of=None, side='right',
+    overflow='error', mask=True, mask_dtype='bool', backend=None)
+RandomSampler(data_source, replacement=False, num_samples=None, generator=None, *, seed=None)
+SequentialSampler(data_source)
+Subset(dataset, indices)
+SubsetRandomSampler(indices, generator=None, *, seed=None)
+TensorDataset(*arrays)
+TorchBackend(device=None)
+WeightedRandomSampler(weights, num_samples, replacement=True, generator=None, *, seed=None)
+default_collate(samples, *, backend='numpy')
+get_worker_info()
+mix(datasets, weights, *, length=None, seed=0)
+pack(ds, columns, length, *, strategy='best_fit', overflow='error', pad_value=0, seed=0)
+random_split(dataset, lengths, generator=None, *, seed=None, stratify=None)
+read(paths, *, columns=None, format=None, types=None, delimiter=None, decimal='.', encoding='utf-8',
+    skip_rows=0, stream=False, lanes=8, filesystem=None)
+"""
+MEMBERS = {
+    al.ArrowDataset: """
+        classes(self, name) encode(self, name, classes=None) fill_null(self, values)
+        filter(self, keep) lengths(self, name) map(self, fn, batch_size=1024) save(self, path)
+        select(self, names) stack(self, name, columns, dtype='float32') table
+    """,
+    al.Backend: "convert(self, array, /)",
+    al.DataLoader: """
+        batch_sampler batch_size close(self) collate_fn dataset drop_last epoch
+        load_state_dict(self, state_dict) num_workers peek(self) repeat(self, epochs=None) sampler
+        set_epoch(self, epoch) specs(self) state_dict(self) stats
+    """,
+}
+
+
+def spelled(name, value):
+    if not callable(value):
+        return name
+    parameters = inspect.signature(value).parameters.values()
+    return f"{name}{inspect.Signature([p.replace(annotation=p.empty) for p in parameters])}"
+
+
+def lines(text):
+    return sorted(re.sub(r"\n +", " ", text).strip().splitlines())
+
+
+def test_names_and_signatures():
+    found = [spelled(name, getattr(al, name)) for name in al.__all__ if name != "Backend"]
+    assert sorted(found) == lines(FUNCTIONS)
+
+
+@pytest.mark.parametrize("owner", MEMBERS)
+def test_members(owner):
+    found = [spelled(name, getattr(owner, name)) for name in dir(owner) if name[0] != "_"]
+    assert " ".join(found).split() == MEMBERS[owner].split()
+
+
+def test_the_manual_and_the_package_metadata_agree():
+    page = (Path(__file__).parent.parent / "docs" / "api.md").read_text("utf-8")
+    assert lines("".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL))) == lines(FUNCTIONS)
+    assert al.__version__ == version("agnoload")
