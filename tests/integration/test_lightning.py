@@ -47,7 +47,7 @@ def fit(model, loader, folder, resume_from=None, max_steps=-1):
     trainer = lightning.Trainer(
         accelerator="cpu",
         plugins=LightningEnvironment(),  # So that it looks for no cluster.
-        max_epochs=EPOCHS,
+        max_epochs=EPOCHS if max_steps == -1 else None,
         max_steps=max_steps,
         callbacks=ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1),
         logger=False,
@@ -94,4 +94,13 @@ def test_fit_resumes_between_epochs(unbroken, tmp_path):
     trainer.save_checkpoint(checkpoint := tmp_path / "end.ckpt")
     # From such a checkpoint Lightning loads no loader state: it only names the sampler's epoch.
     fit(after := Recorder(), make_loader(seed=0), tmp_path, resume_from=checkpoint)
+    assert before.seen + after.seen == unbroken.seen
+
+
+@pytest.mark.parametrize("stop", [2, STEPS])
+def test_a_finished_fit_goes_on_for_more_steps(unbroken, tmp_path, stop):
+    trainer = fit(before := Recorder(), make_loader(seed=0), tmp_path, max_steps=stop)
+    trainer.save_checkpoint(checkpoint := tmp_path / "end.ckpt")
+    # From here on Lightning's epoch number, which it passes to the sampler, is ahead of the data.
+    fit(after := Recorder(), make_loader(seed=0), tmp_path, checkpoint, max_steps=EPOCHS * STEPS)
     assert before.seen + after.seen == unbroken.seen
