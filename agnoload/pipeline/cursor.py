@@ -29,6 +29,7 @@ class Cursor:
         # A user's sampler or iterable may not repeat itself, so what `peek` began is kept.
         self._peeked: tuple[EpochIterator, Callable[[], None]] | None = None
         self._has_warned = False
+        self._trainers_lead = 0
         sampler = settings.sampling.sampler
         if settings.sampling.is_planned or type(sampler) is EpochKeeper:
             self._position.epoch = sampler._epoch
@@ -79,15 +80,18 @@ class Cursor:
         else:
             self._position = self._upcoming()
             iterator = self._iterator(feed, self._position)
-        is_costly = left.restored or feed.settings.many_hosts
+        self._warn_of_skipping(left)
+        return iterator
+
+    def _warn_of_skipping(self, left: Position) -> None:
+        is_costly = left.restored or self._feed.settings.many_hosts
         if left.has_moved and not left.is_done and is_costly and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 f"Epoch {left.epoch} was left at step {left.step}, so the rest of it is skipped. "
                 "To see a batch without moving the loader, use peek().",
-                stacklevel=3,
+                stacklevel=4,
             )
-        return iterator
 
     def _iterator(self, feed: Feed, position: Position) -> EpochIterator:
         iterator = EpochIterator(feed, self._delivery, self.stats, position)
@@ -138,6 +142,20 @@ class Cursor:
         if is_told or not stays or self._position.has_moved:
             self._go_to(upcoming if stays and upcoming.restored else Position(upcoming.seed, epoch))
 
+    def follow_sampler(self, epoch: int) -> None:
+        """Lightning opens the iterator, then names the epoch to the sampler.
+
+        It counts an epoch that `max_steps` cut short as run, so when it resumes that epoch its
+        numbers are ahead of ours, and stay so. Taking them as they are would skip rows.
+        """
+        position = self._position
+        if self._newest() is not None:
+            if position.restored and position.step and not position.has_moved:
+                self._trainers_lead = max(epoch - position.epoch, 0)
+            if epoch - self._trainers_lead > position.epoch:
+                self._warn_of_skipping(position)
+        self.set_epoch(max(epoch - self._trainers_lead, 0))
+
     def repeat(self, epochs: int | None) -> Iterator[Any]:
         for _ in count() if epochs is None else range(epochs):
             if self._feed.foreign is not None and self._feed.foreign.has_epochs:
@@ -162,6 +180,7 @@ class Cursor:
         self._drop_peeked()
         if feed.foreign is not None:
             feed.foreign.restore(position)
+        self._trainers_lead = 0
         self._go_to(position)
 
     def _require_order(self) -> None:

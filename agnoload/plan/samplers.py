@@ -20,7 +20,7 @@ _BLOCK = 1 << 14
 
 
 class Follower(Protocol):
-    def set_epoch(self, epoch: int) -> None: ...
+    def follow_sampler(self, epoch: int) -> None: ...
 
 
 class EpochKeeper:
@@ -34,7 +34,7 @@ class EpochKeeper:
         """Goes to the start of `epoch`, as does every loader that uses this sampler."""
         self._epoch = arguments.integer("epoch", epoch, 0)
         for follower in self._followers:
-            follower.set_epoch(self._epoch)
+            follower.follow_sampler(self._epoch)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_followers": None}

@@ -89,18 +89,28 @@ def test_fit_resumes_with_no_row_lost_or_repeated(unbroken, tmp_path, stop, how,
     assert after.weight.item() == unbroken.weight.item()
 
 
+def finished_fit(folder, steps):
+    trainer = fit(model := Recorder(), make_loader(seed=0), folder, max_steps=steps)
+    trainer.save_checkpoint(folder / "end.ckpt")
+    return model, folder / "end.ckpt"
+
+
 def test_fit_resumes_between_epochs(unbroken, tmp_path):
-    trainer = fit(before := Recorder(), make_loader(seed=0), tmp_path, max_steps=STEPS)
-    trainer.save_checkpoint(checkpoint := tmp_path / "end.ckpt")
+    before, checkpoint = finished_fit(tmp_path, STEPS)
     # From such a checkpoint Lightning loads no loader state: it only names the sampler's epoch.
     fit(after := Recorder(), make_loader(seed=0), tmp_path, resume_from=checkpoint)
     assert before.seen + after.seen == unbroken.seen
 
 
-@pytest.mark.parametrize("stop", [2, STEPS])
+@pytest.mark.parametrize("stop", [2, STEPS - 1, STEPS + 2])
 def test_a_finished_fit_goes_on_for_more_steps(unbroken, tmp_path, stop):
-    trainer = fit(before := Recorder(), make_loader(seed=0), tmp_path, max_steps=stop)
-    trainer.save_checkpoint(checkpoint := tmp_path / "end.ckpt")
+    before, checkpoint = finished_fit(tmp_path, stop)
     # From here on Lightning's epoch number, which it passes to the sampler, is ahead of the data.
     fit(after := Recorder(), make_loader(seed=0), tmp_path, checkpoint, max_steps=EPOCHS * STEPS)
     assert before.seen + after.seen == unbroken.seen
+
+
+def test_an_epoch_that_lightning_leaves_after_one_batch_is_reported(tmp_path):
+    _, checkpoint = finished_fit(tmp_path, STEPS)
+    with pytest.warns(UserWarning, match="Epoch 1 was left at step 1"):
+        fit(Recorder(), make_loader(seed=0), tmp_path, checkpoint, max_steps=EPOCHS * STEPS)
