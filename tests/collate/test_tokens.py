@@ -33,9 +33,7 @@ def test_targets_are_each_documents_own_next_tokens(rows, layout, size):
     batches = list(
         al.DataLoader(data, size, collate_fn=collate, pad_last=True, transform=transform)
     )
-    assert pairs_in(batches) == sorted(
-        pair for row in rows for pair in pairwise(row)
-    )
+    assert pairs_in(batches) == sorted(pair for row in rows for pair in pairwise(row))
     for batch in batches:
         assert batch["targets"].shape == batch["loss_mask"].shape == batch["ids"].shape
         assert (batch["targets"][~batch["loss_mask"]] == -100).all()
