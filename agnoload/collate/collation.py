@@ -20,6 +20,12 @@ from agnoload.plan.widths import round_up
 # A field's values and, if it has one, its mask.
 Field: TypeAlias = tuple[Any, Any]
 
+_MOST_RUN_BYTES = 64 << 20
+
+
+class Overrun(Exception):
+    """Rows have become far longer than those that sized this run. Load its batches singly."""
+
 
 class Collation:
     """Batch j is rows `bounds[j]:bounds[j + 1]`; `ids` names the dataset's rows in errors.
@@ -146,6 +152,8 @@ class Collation:
         self.widths += widths.T.tolist()
         self.cells = self.cells + cells
         self.nbytes += int(cells.sum()) * size
+        if self.nbytes > _MOST_RUN_BYTES and len(cells) > 1:
+            raise Overrun
 
     def unequal(self, path: Path, one: tuple[Any, Any], other: tuple[Any, Any]) -> ValueError:
         """For two rows, each given as its slot and its length or shape."""

@@ -8,11 +8,9 @@ import math
 from typing import Any, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-
-# JAX on a CPU reads a buffer in place, without a staging copy, if it is aligned to this.
-_ALIGNMENT = 64
 
 # Address a is ADDRESS_SPACE[a - ORIGIN]; a buffer cannot start at the null pointer.
 ORIGIN = 1
@@ -24,11 +22,14 @@ def address_of(array: Array) -> int:
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Array, Array]:
-    """A fresh aligned array, and the same memory as flat bytes for a kernel to fill."""
+    """A fresh array, and the same memory as flat bytes for a kernel to fill.
+
+    Arrow's allocator aligns to 64 bytes, which lets JAX on a CPU read in place. It also keeps freed
+    pages, where malloc returns them and the page faults cost more than the copy.
+    """
     size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    skip = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % _ALIGNMENT
-    return np.ndarray(shape, dtype, raw, skip), raw[skip : skip + size]
+    raw: Array = np.ndarray(size, np.uint8, pa.allocate_buffer(size))
+    return np.ndarray(shape, dtype, raw), raw
 
 
 def as_indices(values: Any) -> Array:

@@ -17,8 +17,10 @@ _BYTE_POINTER = ir.IntType(8).as_pointer()
 _CACHE_LINE = 64
 # Shuffled rows miss the cache, so each loop asks for a later row's memory while it copies this one.
 _ROWS_AHEAD = 16
-_SPANS_AHEAD = 4
+_SPANS_AHEAD = 8
 _PREFETCHED_BYTES = 1024
+# One long fill is faster than a fill for each row, so long as it stays in the cache for the copy.
+_ZEROED_BYTES = 1 << 17
 
 
 def _kernel(function: _Function) -> _Function:
@@ -148,8 +150,10 @@ def find_spans(
     owners = _locate(bounds, rows)
     addresses, lengths = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
     for i in range(len(rows)):
-        owner = owners[i]
-        within = (rows[i] - bounds[owner]) * offset_size
+        addresses[i] = (rows[i] - bounds[owners[i]]) * offset_size
+        _prefetch(chunks[owners[i], 0] + addresses[i])
+    for i in range(len(rows)):
+        owner, within = owners[i], addresses[i]
         if offset_size == 4:
             start, end = _load32(chunks[owner, 0] + within), _load32(chunks[owner, 1] + within)
         else:
@@ -180,25 +184,30 @@ def pad(
     out: Array,
     mask: Array,
 ) -> None:
-    row_at, mask_at = np.int64(out.ctypes.data), np.int64(mask.ctypes.data)
+    values, bits = np.int64(out.ctypes.data), np.int64(mask.ctypes.data)
+    cell = zeroed = 0
+    cells = len(out) // item_size if item_size else len(mask)
     for batch in range(len(widths)):
         width = widths[batch]
         for i in range(bounds[batch], bounds[batch + 1]):
             if i + _SPANS_AHEAD < len(addresses):
                 _prefetch_span(addresses[i + _SPANS_AHEAD], lengths[i + _SPANS_AHEAD] * item_size)
+            if cell + width > zeroed:
+                count = min(width + _ZEROED_BYTES // (item_size + 1), cells - zeroed)
+                if not len(blank):
+                    _fill(values + zeroed * item_size, 0, count * item_size)
+                if len(mask):
+                    _fill(bits + zeroed, 0, count)
+                zeroed += count
             length = lengths[i]
             gap = width - length
-            values_at, gap_at = (gap, 0) if left else (0, length)
-            _copy(row_at + values_at * item_size, addresses[i], length * item_size)
+            start, gap_start = (cell + gap, cell) if left else (cell, cell + length)
+            _copy(values + start * item_size, addresses[i], length * item_size)
             if len(blank):
-                _copy(row_at + gap_at * item_size, np.int64(blank.ctypes.data), gap * item_size)
-            else:
-                _fill(row_at + gap_at * item_size, 0, gap * item_size)
+                _copy(values + gap_start * item_size, np.int64(blank.ctypes.data), gap * item_size)
             if len(mask):
-                _fill(mask_at + values_at, 1, length)
-                _fill(mask_at + gap_at, 0, gap)
-            row_at += width * item_size
-            mask_at += width
+                _fill(bits + start, 1, length)
+            cell += width
 
 
 @_kernel

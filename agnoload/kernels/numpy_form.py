@@ -5,12 +5,14 @@ address a chunk. `out` and `mask` are flat bytes.
 """
 
 from bisect import bisect_left, insort
+from itertools import pairwise
 
 import numpy as np
 
 from agnoload.kernels.memory import ADDRESS_SPACE, ORIGIN, Array
 
-_LONG_ROW_BYTES = 2048
+# Past these, one slice assignment for each span is faster than indexing.
+_LONG_ROW_BYTES, _FEW_SPANS = 2048, 256
 
 
 def feistel(positions: Array, size: int, low_bits: int, keys: Array) -> Array:
@@ -39,7 +41,7 @@ def _scramble(half: Array, key: np.uint32) -> Array:
 def gather(bounds: Array, origins: Array, stride: int, size: int, rows: Array, out: Array) -> None:
     """Copies `size` bytes of each row into `out`; rows lie `stride` bytes apart in their chunk."""
     if len(origins) == 1 and stride == size:
-        chunk = np.ndarray(bounds[1], f"V{size}", ADDRESS_SPACE, origins[0] - ORIGIN)
+        chunk = _items_at(origins[0], bounds[1], size)
         chunk.take(rows, out=out.view(chunk.dtype), mode="clip")
         return
     chunks, within = _locate(bounds, rows)
@@ -58,17 +60,24 @@ def find_spans(
     A row of `chunks` is the addresses of its starts, of its ends (sizes if `sized`), and of its
     values.
     """
-    owner, within = _locate(bounds, rows)
-    found, dtype = chunks[owner], np.dtype(f"i{offset_size}")
-    within = within * offset_size
-    starts = _read(found[:, 0] + within, dtype).astype(np.int64)
-    ends = _read(found[:, 1] + within, dtype).astype(np.int64)
-    return found[:, 2] + starts * item_size, ends if sized else ends - starts
+    dtype = np.dtype(f"i{offset_size}")
+    if len(chunks) == 1:
+        *tables, origins = chunks[0].tolist()
+        offsets = [_items_at(at, bounds[1], offset_size).take(rows).view(dtype) for at in tables]
+    else:
+        owners, within = _locate(bounds, rows)
+        *tables, origins = chunks.take(owners, axis=0).T
+        offsets = [_read(at + within * offset_size, dtype) for at in tables]
+    starts, ends = (each.astype(np.int64, copy=False) for each in offsets)
+    return origins + starts * item_size, ends if sized else ends - starts
+
+
+def _items_at(address: int, count: int, size: int) -> Array:
+    """Untyped, since `take` would copy all of an array that is not aligned to its type."""
+    return np.ndarray(count, f"V{size}", ADDRESS_SPACE, address - ORIGIN)
 
 
 def _locate(bounds: Array, rows: Array) -> tuple[Array, Array]:
-    if len(bounds) == 2:
-        return np.zeros(1, np.intp), rows
     chunks = bounds.searchsorted(rows, "right") - 1
     return chunks, rows - bounds[chunks]
 
@@ -83,6 +92,29 @@ def _read(addresses: Array, dtype: np.dtype[np.generic]) -> Array:
 
 def copy_spans(addresses: Array, sizes: Array, targets: Array, out: Array) -> None:
     """Copies `sizes[i]` bytes from `addresses[i]` to `out[targets[i]:]`."""
+    if len(sizes) < _FEW_SPANS:
+        _copy_each(addresses, sizes, targets, out)
+        return
+    # A span of n to 2n bytes is its first n and its last n, so spans go as items of a few sizes.
+    powers = np.frexp(sizes)[1].astype(np.uint8)
+    order = powers.argsort(kind="stable")
+    addresses, sizes, targets = addresses.take(order), sizes.take(order), targets.take(order)
+    tails = sizes - (np.int64(1) << powers.take(order) >> 1)
+    read_at, write_at = addresses.repeat(2), targets.repeat(2)
+    read_at[1::2] += tails
+    write_at[1::2] += tails
+    for power, (start, stop) in enumerate(pairwise(np.bincount(powers).cumsum().tolist())):
+        size = 1 << power
+        if size > _LONG_ROW_BYTES:
+            _copy_each(addresses[start:], sizes[start:], targets[start:], out)
+            break
+        if start < stop:
+            items = _read(read_at[2 * start : 2 * stop], np.dtype(f"V{size}"))
+            windows = np.ndarray(len(out) - size + 1, items.dtype, out, 0, (1,))
+            windows[write_at[2 * start : 2 * stop]] = items
+
+
+def _copy_each(addresses: Array, sizes: Array, targets: Array, out: Array) -> None:
     source, target = ADDRESS_SPACE, out.data
     spans = zip((addresses - ORIGIN).tolist(), sizes.tolist(), targets.tolist(), strict=True)
     for start, size, at in spans:

@@ -1,6 +1,6 @@
 """From planned rows to numpy batches: gather, collate, transform. This is what workers run."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise, repeat
 from operator import sub
@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from agnoload.collate.collation import Collation
+from agnoload.collate.collation import Collation, Overrun
 from agnoload.collate.of_columns import collate_columns
 from agnoload.collate.of_samples import collate_samples, convert_sample
 from agnoload.collate.padding import Padding
@@ -44,6 +44,11 @@ class Task:
         rows = self.run.rows[:_SHOWN_ROWS]
         more = " and more" if len(self.run.rows) > _SHOWN_ROWS else ""
         return f"rows {rows.tolist() if isinstance(rows, np.ndarray) else list(rows)}{more}"
+
+    def singly(self) -> Iterator["Task"]:
+        for at, span in enumerate(pairwise(self.run.bounds)):
+            data = self.data.take(np.arange(*span)) if isinstance(self.data, Record) else None
+            yield Task(self.run.part(at, at + 1), self.seed, data)
 
 
 @dataclass(slots=True)
@@ -95,6 +100,13 @@ class Assembler:
         notes = list(zip(real, *filled, keys))  # noqa: B905
         marks = None if task.mark is None else [task.mark]
         return Loaded(batches, notes, run, collation.nbytes, collation.unbounded, marks)
+
+    def attempt(self, task: Task) -> Loaded | Task:
+        """Hands back a run that is too large to hold at once."""
+        try:
+            return self(task)
+        except Overrun:
+            return task
 
     def _fetch(self, run: Run) -> Record | list[Any]:
         if self.source is not None:

@@ -15,7 +15,7 @@ from agnoload.pipeline.settings import Settings
 from agnoload.plan.batches import Run
 
 # A run is as many batches as stay in the cache, which share one copy and its overhead.
-_RUN_BYTES, _LONGEST_RUN = 1 << 20, 64
+_RUN_BYTES, _LONGEST_RUN = 4 << 20, 256
 
 
 class Pace:

@@ -1,7 +1,7 @@
 """What the feeds of datasets that are read by index have in common."""
 
 from abc import abstractmethod
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -109,15 +109,18 @@ class IndexedFeed(Feed):
         with closing(self.tasks(position)) as tasks:
             if not workers.count:
                 for task in tasks:  # `map` would take a dataset's StopIteration for the end.
-                    loaded = self.assembler(task)
-                    self.pace.observe(loaded)
-                    yield loaded
+                    yield from self._observed(self.assembler.attempt(task))
                 return
-            job = Job(self.assembler, self.settings.dataset, workers.init, seed)
+            job = Job(self.assembler.attempt, self.settings.dataset, workers.init, seed)
             with self.crew.pool(lambda: job) as pool:
-                for loaded in mapped(pool, tasks, workers.depth, workers.in_order):
-                    self.pace.observe(loaded)
-                    yield loaded
+                for answer in mapped(pool, tasks, workers.depth, workers.in_order):
+                    yield from self._observed(answer)
+
+    def _observed(self, answer: Loaded | Task) -> Iterator[Loaded]:
+        runs = map(self.assembler, answer.singly()) if isinstance(answer, Task) else [answer]
+        for loaded in runs:
+            self.pace.observe(loaded)
+            yield loaded
 
     def _held(self, run: Run) -> Run:
         """This host's part of whole global batches, at the widths that the whole would have."""

@@ -105,11 +105,14 @@ class Reader:
             start = max(begin.mark.replay - done, 0)
             while start < plan.steps:
                 run = plan.run(start, min(start + pace.steps, plan.steps), assembler.shard)
-                start += len(run.sizes)
                 record = source.take(run.rows)
                 run.rows = run.rows + done * self._batching.size
                 run.step = begin.step + (done + run.step - begin.mark.replay) * begin.stride
-                loaded = assembler(Task(run, begin.seed, record))
+                loaded = assembler.attempt(Task(run, begin.seed, record))
+                if isinstance(loaded, Task):
+                    pace.steps = 1
+                    continue
+                start += len(run.sizes)
                 steps = range(run.step, run.step + len(run.sizes))
                 loaded.marks = [begin.mark._replace(replay=step + 1) for step in steps]
                 pace.observe(loaded)

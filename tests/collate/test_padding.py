@@ -174,3 +174,26 @@ def test_collators_work_in_other_loaders():
     source = grain.MapDataset.source(samples)
     assert plain(source.batch(2, batch_fn=al.PadCollator())) == expected
     assert plain(grain.MapDataset.range(2).batch(2, batch_fn=al.default_collate)) == [[0, 1]]
+
+
+@pytest.mark.parametrize("kind", ["table", "threads", "processes", "stream", "arrow batches"])
+def test_memory_stays_bounded_when_rows_suddenly_grow(kind, tmp_path):
+    lengths = np.ones(64 * 400, int)
+    lengths[64 * 300 :: 64] = 10_000  # 100 batches of 3 MB, after 300 of 320 bytes.
+    ids = pa.ListArray.from_arrays([0, *lengths.cumsum()], np.ones(lengths.sum(), np.int32))
+    data = pa.table({"ids": ids, "row": np.arange(len(ids))})
+    workers = {"threads": "thread", "processes": "process"}.get(kind)
+    if kind == "stream":
+        al.ArrowDataset(data).save(tmp_path / "rows.parquet")
+        data = al.read(tmp_path / "rows.parquet", stream=True)
+    elif kind == "arrow batches":
+        data = [data]
+    loader = al.DataLoader(
+        data, 64, collate_fn=al.PadCollator(), num_workers=bool(workers) * 1, worker_type=workers
+    )
+    before = pa.total_allocated_bytes()
+    for step, batch in enumerate(loader):
+        assert pa.total_allocated_bytes() - before < 140 << 20
+        assert batch["row"].tolist() == list(range(64 * step, 64 * step + 64))
+        assert batch["ids"].sum(1).tolist() == lengths[batch["row"]].tolist()
+    assert step == 399

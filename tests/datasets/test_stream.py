@@ -71,7 +71,7 @@ def test_resuming_decodes_no_skipped_group(tmp_path, decoded):
 
 
 def test_memory_holds_a_window_and_leaving_stops_the_decoders(tmp_path):
-    data = al.ArrowDataset({"x": np.zeros((100_000, 32), "f4")})
+    data = al.ArrowDataset({"x": np.zeros((100_000, 256), "f4")})
     stream, before = stream_of(data, tmp_path, 500), pa.total_allocated_bytes()
     loader = al.DataLoader(stream, 64, True, seed=0)
     assert max(pa.total_allocated_bytes() for _ in loader) - before < data.table.nbytes / 3

@@ -80,3 +80,34 @@ def test_large_work_runs_without_numba_and_torch_says_what_to_install(monkeypatc
             print(error)
     """)
     assert "pip install torch" in done.stdout
+
+
+@given(
+    longest=st.sampled_from([1, 2, 9, 700, 9000]),
+    count=st.sampled_from([0, 5, 300, 700]),
+    seed=st.integers(0, 99),
+)
+def test_many_spans_are_copied_exactly(kernels, longest, count, seed):
+    rng = np.random.default_rng(seed)
+    source, sizes = rng.integers(1, 256, 20_000, np.uint8), rng.integers(0, longest + 1, count)
+    starts, targets = rng.integers(0, len(source) - sizes + 1), np.cumsum(sizes + 1) - sizes
+    out = np.zeros(sizes.sum() + count, np.uint8)
+    expected = out.copy()
+    for start, size, at in zip(starts, sizes, targets, strict=True):
+        expected[at : at + size] = source[start : start + size]
+    form(0).copy_spans(source.ctypes.data + starts, sizes, targets, out)
+    assert np.array_equal(out, expected)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("pad_value", [0, -1])
+@pytest.mark.parametrize("longest", [300, 40_000])
+def test_long_runs_are_padded_exactly(kernels, side, pad_value, longest):
+    rng = np.random.default_rng(0)
+    rows = [rng.integers(1, 99, n, np.int32) for n in rng.integers(0, longest, 10**6 // longest)]
+    loader = al.DataLoader({"ids": rows}, 4, collate_fn=al.PadCollator(pad_value, side=side))
+    found = [pair for batch in loader for pair in zip(batch["ids"], batch["ids_mask"], strict=True)]
+    for row, (ids, mask) in zip(rows, found, strict=True):
+        gaps = (len(ids) - len(row), 0) if side == "left" else (0, len(ids) - len(row))
+        assert np.array_equal(ids, np.pad(row, gaps, constant_values=pad_value))
+        assert np.array_equal(mask, np.pad(row > 0, gaps))
