@@ -19,6 +19,7 @@ from agnoload.columns.trees import (
 from agnoload.kernels.memory import Array
 
 _NUMBERS = bool, int, float, complex
+_STACKED = frozenset({np.ndarray, *_NUMBERS})
 
 
 def collate_samples(collation: Collation, samples: Sequence[Any]) -> Any:
@@ -32,6 +33,11 @@ def collate_samples(collation: Collation, samples: Sequence[Any]) -> Any:
 def _collate(collation: Collation, samples: Sequence[Any], path: Path) -> Field:
     require_shallow(path)
     first = samples[0]
+    if collation.padding is None:  # The commonest kinds, spared the slower questions below.
+        if type(first) in _STACKED:
+            return _stack(collation, samples, path), None
+        if type(first) is tuple:
+            return _positional(collation, samples, path), None
     if type(first) is dict or (not is_array(first) and named_fields(first) is not None):
         return _named(collation, samples, path), None
     if collation.padding is not None and _is_sequence(collation, samples, path):
@@ -145,7 +151,7 @@ def _numbers(collation: Collation, samples: Sequence[Any], path: Path, kinds: se
     if float in kinds:  # PyTorch lets the first sample decide.
         return np.array(samples, np.float64 if isinstance(first, float) else np.float32)
     try:
-        return np.array(samples, np.int64 if int in kinds else np.bool_)
+        return np.fromiter(samples, np.int64 if int in kinds else np.bool_, len(samples))
     except OverflowError:
         slot = max(range(len(samples)), key=lambda slot: abs(samples[slot]))
         raise ValueError(

@@ -94,6 +94,8 @@ def flat_arrays(tree: Any) -> list[Any] | None:
 
 def shapes_of(tree: Any) -> Hashable:
     """What a compiled step would be keyed by."""
+    if arrays := flat_arrays(tree):
+        return tuple([(array.shape, array.dtype) for array in arrays])
     found: list[Any] = []
     map_arrays(lambda array, _: found.append((tuple(array.shape), array.dtype)), tree)
     return tuple(found)

@@ -100,18 +100,21 @@ def copy_spans(addresses: Array, sizes: Array, targets: Array, out: Array) -> No
     order = powers.argsort(kind="stable")
     addresses, sizes, targets = addresses.take(order), sizes.take(order), targets.take(order)
     tails = sizes - (np.int64(1) << powers.take(order) >> 1)
-    read_at, write_at = addresses.repeat(2), targets.repeat(2)
+    first = int(addresses.min())
+    read_at, write_at = (addresses - first).repeat(2), targets.repeat(2)
     read_at[1::2] += tails
     write_at[1::2] += tails
+    reach = int(read_at.max()) + 1
     for power, (start, stop) in enumerate(pairwise(np.bincount(powers).cumsum().tolist())):
         size = 1 << power
         if size > _LONG_ROW_BYTES:
             _copy_each(addresses[start:], sizes[start:], targets[start:], out)
             break
         if start < stop:
-            items = _read(read_at[2 * start : 2 * stop], np.dtype(f"V{size}"))
-            windows = np.ndarray(len(out) - size + 1, items.dtype, out, 0, (1,))
-            windows[write_at[2 * start : 2 * stop]] = items
+            item, part = np.dtype(f"V{size}"), slice(2 * start, 2 * stop)
+            source = np.ndarray(reach, item, ADDRESS_SPACE, first - ORIGIN, (1,))
+            target = np.ndarray(len(out) - size + 1, item, out, 0, (1,))
+            target[write_at[part]] = source[read_at[part]]
 
 
 def _copy_each(addresses: Array, sizes: Array, targets: Array, out: Array) -> None:

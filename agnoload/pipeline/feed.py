@@ -14,15 +14,17 @@ from agnoload.pipeline.position import Position
 from agnoload.pipeline.settings import Settings
 from agnoload.plan.batches import Run
 
-# A run is as many batches as stay in the cache, which share one copy and its overhead.
-_RUN_BYTES, _LONGEST_RUN = 4 << 20, 256
+# A run is as many batches as stay in the cache, which share one copy and its overhead. A worker's
+# is longer, since it also pays for being handed over.
+_RUN_BYTES, _WORKER_RUN_BYTES, _LONGEST_RUN = 4 << 20, 12 << 20, 256
 
 
 class Pace:
     """The number of batches in a run. It starts at one, so that the first batch comes at once."""
 
-    def __init__(self, is_adaptive: bool) -> None:
+    def __init__(self, is_adaptive: bool, on_workers: bool = False) -> None:
         self.steps, self._longest = 1, _LONGEST_RUN if is_adaptive else 1
+        self._bytes = _WORKER_RUN_BYTES if on_workers else _RUN_BYTES
 
     def runs(self, block: Run) -> Iterator[Run]:
         start = 0
@@ -32,7 +34,7 @@ class Pace:
             yield run
 
     def observe(self, loaded: Loaded) -> None:
-        fitting = _RUN_BYTES * len(loaded.batches) // (loaded.nbytes + 1)
+        fitting = self._bytes * len(loaded.batches) // (loaded.nbytes + 1)
         self.steps = max(min(2 * self.steps, fitting, self._longest), 1)
 
 

@@ -66,7 +66,8 @@ class IndexedFeed(Feed):
             is_blind,
         )
         self.crew = Crew(settings.workers, self.source is not None)
-        self.pace = Pace(self.is_columnar and not settings.runs_user_code)
+        is_adaptive = self.is_columnar and not settings.runs_user_code
+        self.pace = Pace(is_adaptive, settings.workers.count > 0)
         self.measured: list[Path] = []
         if self.source is not None and self.is_columnar:
             self._check_columns(self.source)

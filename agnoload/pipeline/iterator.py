@@ -10,7 +10,8 @@ from agnoload.pipeline.feed import Feed
 from agnoload.pipeline.position import Position
 from agnoload.pipeline.stats import Stats
 
-_NOTES_KEPT = 1024
+# Few enough that they do not set off the garbage collector.
+_NOTES_KEPT = 128
 
 
 class EpochIterator:
