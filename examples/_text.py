@@ -5,6 +5,8 @@ import sysconfig
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
+
 import agnoload as al
 
 PAD, UNKNOWN, MASK = SPECIAL_IDS = 0, 1, 2
@@ -39,7 +41,7 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(SPECIAL_IDS) + len(self._ids)
 
-    def tokenise(self, columns: dict[str, list[str]]) -> dict[str, list[list[int]]]:
-        """For `ArrowDataset.map`: adds `ids`."""
-        rows = map(words, columns["text"])
-        return {"ids": [[self._ids.get(word, UNKNOWN) for word in row] for row in rows]}
+    def tokenise(self, columns: dict[str, list[str]]) -> dict[str, list[np.ndarray]]:
+        """For `ArrowDataset.map`: adds `ids`, as the int32 that JAX would make of them anyway."""
+        rows = ([self._ids.get(word, UNKNOWN) for word in words(text)] for text in columns["text"])
+        return {"ids": [np.array(row, np.int32) for row in rows]}
