@@ -9,6 +9,7 @@ data, give two files with the columns `text` and `category`:
 
 import argparse
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import jax
@@ -48,7 +49,7 @@ def mean_loss(params: Arrays, batch: Arrays) -> jax.Array:
     return losses.mean(where=batch["valid"])  # `pad_last`'s filler rows must not count.
 
 
-@jax.jit(donate_argnums=0)
+@partial(jax.jit, donate_argnums=0)
 def train_step(state: State, batch: Arrays) -> tuple[State, jax.Array]:
     traces["training"] += 1
     params, moments = state
