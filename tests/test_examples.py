@@ -119,12 +119,13 @@ def test_image_bytes():
 
 
 def test_multi_host():
-    printed = run("multi_host", "--steps", 9)
+    # Orbax uses names that the newest JAX deprecates.
+    printed = run("multi_host", "--steps", 9, warnings="default")
     assert numbers("step", printed) == [*range(1, 19)]
     assert numbers("hosts", printed) == [2] * 9 + [1] * 9
     losses = numbers("loss", printed)
     assert losses[-1] < losses[0] / 10
-    unbroken = run("multi_host", "--hosts", 1, "--steps", 18)
+    unbroken = run("multi_host", "--hosts", 1, "--steps", 18, warnings="default")
     assert losses == pytest.approx(numbers("loss", unbroken), rel=1e-3)
 
 

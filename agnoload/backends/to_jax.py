@@ -44,12 +44,18 @@ def _jax() -> Any:
     return jax
 
 
+def _on_one(device: Any) -> Any:
+    module = _jax().sharding  # Older releases have only the class, which newer ones deprecate.
+    make = getattr(module, "make_single_device_sharding", None) or module.SingleDeviceSharding
+    return make(device)
+
+
 @functools.cache
 def _identity(device: Any) -> Any:
     jax = _jax()
     if device is None:
         return jax.jit(_agnoload_deliver)
-    return jax.jit(_agnoload_deliver, out_shardings=jax.sharding.SingleDeviceSharding(device))
+    return jax.jit(_agnoload_deliver, out_shardings=_on_one(device))
 
 
 def _agnoload_deliver(*arrays: Any) -> Any:
@@ -135,7 +141,7 @@ class JaxBackend(BuiltinBackend):
                 self._layout.of_rank(len(shape)),
             )
         elif self._device is not None:
-            sharding = jax.sharding.SingleDeviceSharding(self._device)
+            sharding = _on_one(self._device)
         return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype), sharding=sharding)
 
 

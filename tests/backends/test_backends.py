@@ -67,6 +67,7 @@ def test_jax_dtypes_follow_x64_as_it_changes():
 
 def test_jax_batches_go_to_the_device_asked_for():
     run_script("""
+        import warnings
         import jax
         jax.config.update("jax_num_cpu_devices", 2)
         import agnoload as al
@@ -74,7 +75,10 @@ def test_jax_batches_go_to_the_device_asked_for():
         def devices(loader):
             return {(batch["x"].device, batch["x"].committed) for batch in loader}
 
+        warnings.simplefilter("error")
         first, second = jax.devices()
+        spec = al.DataLoader({"x": [1]}, backend=al.JaxBackend(second)).specs()[0]["x"]
+        assert spec.sharding.device_set == {second}
         data = {"x": range(99)}
         assert devices(al.DataLoader(data, backend=al.JaxBackend(second))) == {(second, True)}
         loader = al.DataLoader(data, backend="jax", num_workers=1)
