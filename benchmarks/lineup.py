@@ -46,7 +46,7 @@ _TEXT = Race(
     text.PaddedText,
     rows=200_000,
     batch_size=64,
-    turns=5,
+    turns=17,
     contenders=[
         _OUR_TEXT,
         replace(_OUR_TEXT, **_WITHOUT_NUMBA),
@@ -65,7 +65,7 @@ _DENSE = Race(
     arrays.DenseRows,
     rows=1_000_000,
     batch_size=256,
-    turns=5,
+    turns=17,
     contenders=[
         _OUR_ARRAYS,
         replace(_OUR_ARRAYS, **_WITHOUT_NUMBA),
@@ -84,6 +84,7 @@ _PARQUET = Race(
     text.StreamedText,
     rows=200_000,
     batch_size=64,
+    turns=5,
     whole_epochs=True,
     contenders=[
         Contender("agnoload", "ours:from_files", "lengths", {"stream": True}),
@@ -102,7 +103,7 @@ def _to_jax(race: Race, *others: Contender) -> Race:
 
 def _variant(race: Race, name: str, title: str, others: Sequence[Contender], **sizes: int) -> Race:
     names = {"name": f"{race.name}-{name}", "title": f"{race.title}, {title}"}
-    return replace(race, contenders=[race.contenders[0], *others], turns=3, **names, **sizes)
+    return replace(race, contenders=[race.contenders[0], *others], turns=9, **names, **sizes)
 
 
 _ARRAY_CONTENDERS = [_OUR_ARRAYS, *_FAST_PEERS, _TF_ARRAYS, _JAX_DATALOADER, _HUGGING_FACE, _COPY]
@@ -144,7 +145,7 @@ _MAIN = [
         samples.PythonSamples,
         rows=100_000,
         batch_size=256,
-        turns=5,
+        turns=17,
         contenders=[*_python_contenders(["process"], (0, CORES)), _GRAIN, _SPDL, _HAND],
     ),
     Race(
@@ -153,7 +154,6 @@ _MAIN = [
         samples.JpegSamples,
         rows=1536,
         batch_size=32,
-        turns=5,
         whole_epochs=True,
         contenders=[
             *_python_contenders(["thread", "process"], _WORKER_COUNTS),
@@ -167,7 +167,6 @@ _MAIN = [
         samples.GilSamples,
         rows=3072,
         batch_size=32,
-        turns=5,
         whole_epochs=True,
         contenders=_python_contenders(["process"], _WORKER_COUNTS),
     ),
@@ -177,7 +176,7 @@ _MAIN = [
         text.MappedText,
         rows=200_000,
         batch_size=64,
-        turns=5,
+        turns=17,
         contenders=[
             Contender("agnoload", "ours:from_files", "lengths", {"stream": False}),
             Contender("huggingface", "huggingface:mapped", "lengths"),

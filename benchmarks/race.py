@@ -1,6 +1,7 @@
 """Runs the contenders of one workload in turns, so that all meet the same noise."""
 
 import contextlib
+import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from benchmarks.settings import Settings, Skipped
 from benchmarks.workloads.base import Workload
 
 Entry = dict[str, Any]
-_CAPPED_TURNS = 3
+_CAPPED_TURNS_APART = 4
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Race:
     batch_size: int
     contenders: Sequence[Contender]
     backend: str = "numpy"
-    turns: int = 3
+    turns: int = 9
     whole_epochs: bool = False  # Where a part of one would mostly show the depth of read-ahead.
 
     def sized(self, settings: Settings) -> Workload:
@@ -55,6 +56,7 @@ class _Lane:
         self.contender, self.child, self.entry = contender, child, {}
         self._settings = settings
         self._rates: list[float] = []
+        self._offers = itertools.count()
 
     def wait_until_loaded(self) -> None:
         self.child.receive()
@@ -74,8 +76,8 @@ class _Lane:
         self.entry["peak_mb"] = max(self.entry.get("peak_mb", 0), tree_megabytes(self.child.pid))
 
     def take_turn(self) -> None:
-        if self.entry.get("capped") and len(self._rates) >= _CAPPED_TURNS:
-            return
+        if next(self._offers) % _CAPPED_TURNS_APART and self.entry.get("capped"):
+            return  # Its turns are long, so it takes fewer, spread over the same time.
         rate, capped = self.child.call("turn", self._settings.turn_seconds)
         self._rates.append(rate)
         self.entry |= {

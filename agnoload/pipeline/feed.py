@@ -16,7 +16,7 @@ from agnoload.plan.batches import Run
 
 # A run is as many batches as stay in the cache, which share one copy and its overhead. A worker's
 # is longer, since it also pays for being handed over.
-_RUN_BYTES, _WORKER_RUN_BYTES, _LONGEST_RUN = 4 << 20, 12 << 20, 256
+_RUN_BYTES, _WORKER_RUN_BYTES, _LONGEST_RUN = 4 << 20, 8 << 20, 256
 
 
 class Pace:

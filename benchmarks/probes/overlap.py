@@ -29,11 +29,12 @@ def behind_a_step(settings: Settings) -> dict[str, Any]:
     work = PaddedText(settings.scratch, settings.size(200_000), 1024)
     work.prepare()
     alone = ours.padding(work.table, work)
-    with ours.padding(work.table, work, num_workers=CORES) as helped:
+    # Persistent, because new threads would spend so short an epoch touching fresh memory.
+    with ours.padding(work.table, work, num_workers=CORES, persistent_workers=True) as helped:
         step = min(_wait_a_batch(alone, 0) for _ in range(settings.repeats(10)))
         turns = [
             [_wait_a_batch(loader, step) for loader in (alone, helped)]
-            for _ in range(settings.repeats(5))
+            for _ in range(settings.repeats(15))
         ]
     without, with_workers = map(statistics.median, zip(*turns, strict=True))
     return {"step_s": step, "wait_without_workers_s": without, "wait_with_workers_s": with_workers}
