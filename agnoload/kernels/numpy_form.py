@@ -78,6 +78,8 @@ def _items_at(address: int, count: int, size: int) -> Array:
 
 
 def _locate(bounds: Array, rows: Array) -> tuple[Array, Array]:
+    if len(bounds) == 2:
+        return np.zeros(1, np.intp), rows
     chunks = bounds.searchsorted(rows, "right") - 1
     return chunks, rows - bounds[chunks]
 
