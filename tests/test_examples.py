@@ -19,10 +19,13 @@ VARIABLES = {
     "NO_GCE_CHECK": "true",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+# Orbax uses a name that the newest JAX deprecates.
+ORBAX_WARNING = "ignore:jax.sharding.SingleDeviceSharding is deprecated:DeprecationWarning"
 
 
 def run(name, *arguments, warnings="error"):
-    command = [sys.executable, "-W", warnings, EXAMPLES / f"{name}.py", *map(str, arguments)]
+    python = [sys.executable, "-W", warnings, "-W", ORBAX_WARNING]
+    command = [*python, EXAMPLES / f"{name}.py", *map(str, arguments)]
     variables = os.environ | VARIABLES
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -119,13 +122,12 @@ def test_image_bytes():
 
 
 def test_multi_host():
-    # Orbax uses names that the newest JAX deprecates.
-    printed = run("multi_host", "--steps", 9, warnings="default")
+    printed = run("multi_host", "--steps", 9)
     assert numbers("step", printed) == [*range(1, 19)]
     assert numbers("hosts", printed) == [2] * 9 + [1] * 9
     losses = numbers("loss", printed)
     assert losses[-1] < losses[0] / 10
-    unbroken = run("multi_host", "--hosts", 1, "--steps", 18, warnings="default")
+    unbroken = run("multi_host", "--hosts", 1, "--steps", 18)
     assert losses == pytest.approx(numbers("loss", unbroken), rel=1e-3)
 
 
